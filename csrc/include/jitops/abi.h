@@ -1,0 +1,92 @@
+// The C interface between the launcher and an op library. Op authors include <jitops/op.h> instead.
+#ifndef JITOPS_ABI_H_
+#define JITOPS_ABI_H_
+
+#include <stdint.h>
+
+// Raised by any change to a layout below. Fields may be appended to JitopsCall and JitopsHost without that.
+#define JITOPS_ABI_VERSION 1
+#define JITOPS_MAX_ARGUMENTS 64
+#define JITOPS_MAX_DEVICES 64
+
+// JitopsDType and JitopsTensor are laid out as DLPack's DLDataType and DLTensor. They have names of their
+// own so that a source may include dlpack.h as well.
+typedef struct {
+  uint8_t code;
+  uint8_t bits;
+  uint16_t lanes;
+} JitopsDType;
+
+// The launcher always fills `strides`, and folds `byte_offset` into `data`.
+typedef struct {
+  void* data;
+  int32_t device_type;
+  int32_t device_id;
+  int32_t ndim;
+  JitopsDType dtype;
+  const int64_t* shape;
+  const int64_t* strides;
+  uint64_t byte_offset;
+} JitopsTensor;
+
+typedef union {
+  const JitopsTensor* tensor;  // null for None
+  int64_t integer;             // bools too
+  double real;
+} JitopsValue;
+
+// The letters of a signature.
+enum {
+  JITOPS_KIND_NONE = 'v',
+  JITOPS_KIND_BOOL = 'b',
+  JITOPS_KIND_INT = 'i',
+  JITOPS_KIND_FLOAT = 'f',
+  JITOPS_KIND_TENSOR = 't',
+  JITOPS_KIND_MUT_TENSOR = 'T',
+  JITOPS_KIND_OPTIONAL_TENSOR = 'o',
+  JITOPS_KIND_OPTIONAL_MUT_TENSOR = 'O',
+};
+
+// Each status names the Python exception that it becomes.
+enum { JITOPS_OK, JITOPS_VALUE_ERROR, JITOPS_TYPE_ERROR, JITOPS_LAUNCH_ERROR, JITOPS_ERROR };
+
+typedef struct {
+  uint32_t grid[3];
+  uint32_t block[3];
+  uint32_t shared_bytes;
+  uint32_t overlap;
+} JitopsLaunch;
+
+typedef struct JitopsCall JitopsCall;
+
+// What the launcher does for a library. Each returns a status, and explains a failure in the call's message.
+typedef struct {
+  // On the cpu archs `kernel` receives the function's address, elsewhere a handle for `launch`.
+  int (*find_kernel)(JitopsCall* call, const char* object, const char* symbol, void** kernel);
+  int (*launch)(JitopsCall* call, void* kernel, const JitopsLaunch* launch, void** arguments);
+} JitopsHost;
+
+struct JitopsCall {
+  const JitopsHost* host;
+  void* stream;
+  int32_t device;
+  int32_t multiprocessors;
+  char message[512];
+};
+
+typedef struct JitopsExport {
+  const char* name;
+  const char* signature;  // the result's kind, then each parameter's
+  int (*invoke)(JitopsCall* call, const JitopsValue* arguments, JitopsValue* result);
+  const struct JitopsExport* next;
+} JitopsExport;
+
+// What a library's `jitops_library()` returns. A library may also define
+//   const char* jitops_take_error(void)   the GPU runtime's pending error, or null
+//   const char jitops_object_NAME[]       the bytes of the code object NAME
+typedef struct {
+  int32_t abi_version;
+  const JitopsExport* exports;
+} JitopsLibrary;
+
+#endif  // JITOPS_ABI_H_

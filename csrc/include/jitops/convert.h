@@ -1,0 +1,192 @@
+// Conversions between float and the storage types. Narrowing rounds to nearest even; int8 and fp8 saturate.
+#pragma once
+
+#include <jitops/detail/minifloat.h>
+#include <jitops/vector.h>
+
+namespace jitops {
+
+JITOPS_DEVICE float to_float(float x) { return x; }
+JITOPS_DEVICE float to_float(int8 x) { return x; }
+JITOPS_DEVICE float to_float(bfloat16 x) { return bit_cast<float>(uint32_t(x.bits) << 16); }
+
+JITOPS_DEVICE float to_float(float16 x) {
+#if defined(JITOPS_CUDA)
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+#elif defined(JITOPS_HIP)
+  return bit_cast<_Float16>(x);
+#else
+  uint32_t code = x.bits & 0x7fff;
+  float magnitude = code > 0x7c00 ? NAN : code == 0x7c00 ? INFINITY : detail::Minifloat<10, 15>::decode(code);
+  return x.bits >> 15 ? -magnitude : magnitude;
+#endif
+}
+
+JITOPS_DEVICE float to_float(float8_e4m3fn x) {
+  float magnitude = (x.bits & 0x7f) == 0x7f ? NAN : detail::Minifloat<3, 7>::decode(x.bits & 0x7f);
+  return x.bits >> 7 ? -magnitude : magnitude;
+}
+
+JITOPS_DEVICE float to_float(float8_e4m3fnuz x) {
+  float magnitude = x.bits == 0x80 ? NAN : detail::Minifloat<3, 8>::decode(x.bits & 0x7f);
+  return x.bits >> 7 ? -magnitude : magnitude;
+}
+
+namespace detail {
+
+template <class Type, int Width>
+JITOPS_DEVICE float widen(Packed<Type, Width> narrow, int i) {
+  return to_float(narrow[i]);
+}
+
+// One instruction for either half of a word.
+template <int Width>
+JITOPS_DEVICE float widen(Packed<bfloat16, Width> narrow, int i) {
+  uint32_t word = narrow.words[i / 2];
+  return bit_cast<float>(i % 2 ? word & 0xffff0000 : word << 16);
+}
+
+template <class Type>
+JITOPS_DEVICE Packed<Type, 2> pack(Type a, Type b) {
+  return bit_cast<Packed<Type, 2>>(Vector<Type, 2>{a, b});
+}
+
+// Narrows two floats at once, as the hardware's instructions do.
+template <class Type>
+JITOPS_DEVICE Packed<Type, 2> narrow_pair(float a, float b);
+
+template <>
+JITOPS_DEVICE Packed<float, 2> narrow_pair(float a, float b) {
+  return pack(a, b);
+}
+
+template <>
+JITOPS_DEVICE Packed<bfloat16, 2> narrow_pair(float a, float b) {
+#if JITOPS_SM >= 80
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(b), "f"(a));
+  return bit_cast<Packed<bfloat16, 2>>(pair);
+#elif defined(__gfx950__)
+  using Wide = float __attribute__((ext_vector_type(2)));
+  using Narrow = __bf16 __attribute__((ext_vector_type(2)));
+  return bit_cast<Packed<bfloat16, 2>>(__builtin_convertvector(Wide{a, b}, Narrow));
+#else
+  auto narrow = [](float x) {
+    uint32_t bits = bit_cast<uint32_t>(x);
+    return bfloat16{uint16_t(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  };
+  return pack(narrow(a), narrow(b));
+#endif
+}
+
+template <>
+JITOPS_DEVICE Packed<float16, 2> narrow_pair(float a, float b) {
+#if JITOPS_SM >= 80
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(b), "f"(a));
+  return bit_cast<Packed<float16, 2>>(pair);
+#elif defined(JITOPS_HIP)
+  return pack(bit_cast<float16>(_Float16(a)), bit_cast<float16>(_Float16(b)));
+#else
+  auto narrow = [](float x) {
+    uint32_t code = x != x ? 0x7fff : Minifloat<10, 15>::encode(fminf(fabsf(x), 65536));
+    return float16{uint16_t(code | (bit_cast<uint32_t>(x) >> 31 << 15))};
+  };
+  return pack(narrow(a), narrow(b));
+#endif
+}
+
+// Keeps a NaN, which fminf and fmaxf would replace.
+JITOPS_DEVICE float saturate(float x, float limit) { return fabsf(x) > limit ? copysignf(limit, x) : x; }
+
+#if defined(__gfx942__) || defined(__gfx950__)
+// The instruction gives the arch's own fp8: e4m3fnuz on gfx942, e4m3fn on gfx950.
+template <class Type>
+JITOPS_DEVICE Packed<Type, 2> native_fp8_pair(float a, float b, float limit) {
+  uint16_t pair = __builtin_amdgcn_cvt_pk_fp8_f32(saturate(a, limit), saturate(b, limit), 0, false);
+  return bit_cast<Packed<Type, 2>>(pair);
+}
+#endif
+
+template <>
+JITOPS_DEVICE Packed<float8_e4m3fn, 2> narrow_pair(float a, float b) {
+#if JITOPS_SM >= 89
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(b), "f"(a));
+  return bit_cast<Packed<float8_e4m3fn, 2>>(pair);
+#elif defined(__gfx950__)
+  return native_fp8_pair<float8_e4m3fn>(a, b, 448);
+#else
+  auto narrow = [](float x) {
+    uint32_t code = x != x ? 0x7f : Minifloat<3, 7>::encode(fminf(fabsf(x), 448));
+    return float8_e4m3fn{uint8_t(code | (bit_cast<uint32_t>(x) >> 31 << 7))};
+  };
+  return pack(narrow(a), narrow(b));
+#endif
+}
+
+template <>
+JITOPS_DEVICE Packed<float8_e4m3fnuz, 2> narrow_pair(float a, float b) {
+#if defined(__gfx942__)
+  return native_fp8_pair<float8_e4m3fnuz>(a, b, 240);
+#else
+  auto narrow = [](float x) {
+    uint32_t code = Minifloat<3, 8>::encode(fminf(fabsf(x), 240));
+    // 0x80 is this format's NaN, so a zero has no sign.
+    return float8_e4m3fnuz{uint8_t(x != x ? 0x80 : code && x < 0 ? code | 0x80 : code)};
+  };
+  return pack(narrow(a), narrow(b));
+#endif
+}
+
+// A NaN becomes 0.
+template <>
+JITOPS_DEVICE Packed<int8, 2> narrow_pair(float a, float b) {
+  auto narrow = [](float x) {
+#if defined(JITOPS_CUDA)
+    int code;
+    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(code) : "f"(x));
+    return int8(code);
+#else
+    return int8(x != x ? 0 : rintf(fminf(fmaxf(x, -128), 127)));
+#endif
+  };
+  return pack(narrow(a), narrow(b));
+}
+
+}  // namespace detail
+
+template <class Type>
+JITOPS_DEVICE Type from_float(float x) {
+  return detail::narrow_pair<Type>(x, 0)[0];
+}
+
+template <class Type, int Width>
+JITOPS_DEVICE Vector<float, Width> to_float(Packed<Type, Width> narrow) {
+  Vector<float, Width> wide;
+  JITOPS_UNROLL
+  for (int i = 0; i < Width; ++i) wide[i] = detail::widen(narrow, i);
+  return wide;
+}
+
+template <class Type, int Width>
+JITOPS_DEVICE Packed<Type, Width> from_float(Vector<float, Width> wide) {
+  if constexpr (Width == 1) {
+    return bit_cast<Packed<Type, 1>>(from_float<Type>(wide[0]));
+  } else {
+    Vector<Packed<Type, 2>, Width / 2> pairs;
+    JITOPS_UNROLL
+    for (int i = 0; i < Width / 2; ++i) pairs[i] = detail::narrow_pair<Type>(wide[2 * i], wide[2 * i + 1]);
+    return bit_cast<Packed<Type, Width>>(pairs);
+  }
+}
+
+// The nearest value that Type can hold, of a float or a vector of floats.
+template <class Type, class Wide>
+JITOPS_DEVICE Wide round_to(Wide wide) {
+  return to_float(from_float<Type>(wide));
+}
+
+}  // namespace jitops

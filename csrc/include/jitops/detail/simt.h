@@ -1,0 +1,85 @@
+// What a kernel sees on the cpu archs: CUDA's keywords, indices and barriers. Each GPU thread is a fiber, and
+// the fibers of a block take turns on the calling thread.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+
+#define __global__ __attribute__((visibility("default")))
+#define __device__
+#define __host__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __shared__ static thread_local
+
+namespace jitops::simt {
+
+struct Index {
+  unsigned x, y, z;
+};
+
+struct Barrier {
+  int expected;  // the members that have not exited
+  int arrived;
+  unsigned generation;
+
+  void release_if_complete() {
+    if (arrived == expected) arrived = 0, ++generation;
+  }
+};
+
+struct Wave {
+  Barrier barrier;
+  // Shuffles alternate between two sets, so that a lane that runs ahead overwrites nothing still unread.
+  uint64_t slots[2][JITOPS_WAVE_SIZE];
+};
+
+struct Running {
+  Index thread, block, block_size, grid_size;
+  int lane;
+  Wave* wave;
+  Barrier* block_barrier;
+  void* dynamic_shared;
+  void (*suspend)(Barrier*);
+};
+inline thread_local Running running;
+
+inline void arrive_and_wait(Barrier* barrier) {
+  ++barrier->arrived;
+  barrier->release_if_complete();
+  if (barrier->arrived) running.suspend(barrier);
+}
+
+template <class Type>
+Type read_lane(Type value, int source) {
+  static_assert(sizeof(Type) <= sizeof(uint64_t));
+  uint64_t* slots = running.wave->slots[running.wave->barrier.generation % 2];
+  __builtin_memcpy(&slots[running.lane], &value, sizeof value);
+  arrive_and_wait(&running.wave->barrier);
+  __builtin_memcpy(&value, &slots[source % JITOPS_WAVE_SIZE], sizeof value);
+  return value;
+}
+
+}  // namespace jitops::simt
+
+#define threadIdx (::jitops::simt::running.thread)
+#define blockIdx (::jitops::simt::running.block)
+#define blockDim (::jitops::simt::running.block_size)
+#define gridDim (::jitops::simt::running.grid_size)
+
+inline void __syncthreads() { jitops::simt::arrive_and_wait(jitops::simt::running.block_barrier); }
+
+// Fibers never interrupt each other, so these need no hardware atomics.
+template <class Type, class Operand>
+Type atomicAdd(Type* address, Operand value) {
+  Type old = *address;
+  *address = old + value;
+  return old;
+}
+template <class Type, class Operand>
+Type atomicMax(Type* address, Operand value) {
+  Type old = *address;
+  if (Type(value) > old) *address = value;
+  return old;
+}

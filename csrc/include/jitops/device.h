@@ -1,0 +1,66 @@
+// The device language of each backend, and the few intrinsics whose spelling differs between them.
+#pragma once
+
+#include <jitops/dtype.h>
+
+#if defined(JITOPS_HIP)
+#include <hip/hip_runtime.h>
+#elif defined(JITOPS_CPU)
+#include <jitops/detail/simt.h>
+#elif !defined(__CUDACC__)
+#error "device code belongs in a .cu or .hip source; host code includes <jitops/launch.h>"
+#endif
+
+#define JITOPS_DEVICE __device__ __forceinline__
+
+#if defined(JITOPS_CPU)
+#define JITOPS_UNROLL
+#define JITOPS_NO_UNROLL
+#else
+#define JITOPS_UNROLL _Pragma("unroll")
+#define JITOPS_NO_UNROLL _Pragma("unroll 1")
+#endif
+
+namespace jitops {
+
+template <class To, class From>
+JITOPS_DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+#if defined(JITOPS_CUDA)
+  memcpy(&to, &from, sizeof to);
+#else
+  __builtin_memcpy(&to, &from, sizeof to);
+#endif
+  return to;
+}
+
+JITOPS_DEVICE float rsqrt(float x) {
+#if defined(JITOPS_CPU)
+  return 1 / sqrtf(x);
+#else
+  return rsqrtf(x);
+#endif
+}
+
+// The block's Launch::shared_bytes, aligned to 16.
+template <class Type>
+JITOPS_DEVICE Type* dynamic_shared() {
+#if defined(JITOPS_CPU)
+  return static_cast<Type*>(simt::running.dynamic_shared);
+#else
+  extern __shared__ uint4 jitops_dynamic_shared[];
+  return reinterpret_cast<Type*>(jitops_dynamic_shared);
+#endif
+}
+
+// For Launch::overlap. Waits until the previous kernel's writes are visible, then lets the next kernel begin
+// its own start-up.
+JITOPS_DEVICE void await_previous_kernel() {
+#if JITOPS_SM >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace jitops

@@ -1,0 +1,109 @@
+// Starting kernels on the call's stream, on every backend.
+#pragma once
+
+#include <jitops/op.h>
+
+#if defined(JITOPS_CPU)
+#include <jitops/detail/simt_scheduler.h>
+#endif
+
+namespace jitops {
+
+// A dim3 that takes 64-bit sizes, and refuses one that would be cut short.
+struct Extent {
+  Extent(int64_t x = 1, int64_t y = 1, int64_t z = 1) : x(x), y(y), z(z) {
+    JITOPS_CHECK(((x | y | z) >> 31) == 0, "cannot launch an extent of ", x, " x ", y, " x ", z);
+  }
+  uint32_t x, y, z;
+};
+
+struct Launch {
+  Extent grid;  // an empty grid launches nothing
+  Extent block;
+  uint32_t shared_bytes = 0;
+  // From sm_90 on, lets the kernel start while the one before it ends. Every thread must then call
+  // jitops::await_previous_kernel() before it touches global memory or exits.
+  bool overlap = false;
+};
+
+namespace detail {
+
+template <class Type>
+struct Exactly {
+  using type = Type;
+};
+
+inline bool is_empty(const Launch& launch) { return !launch.grid.x || !launch.grid.y || !launch.grid.z; }
+
+inline JitopsLaunch to_abi(const Launch& launch) {
+  return {{launch.grid.x, launch.grid.y, launch.grid.z},
+          {launch.block.x, launch.block.y, launch.block.z},
+          launch.shared_bytes,
+          launch.overlap && JITOPS_SM >= 90};
+}
+
+inline void raise_unless_ok(int status) { JITOPS_DETAIL_REQUIRE(status, !status, current_call()->message); }
+
+}  // namespace detail
+
+#if defined(JITOPS_CPU) || defined(__CUDACC__) || defined(__HIP__)
+// kernel<<<...>>>(arguments...), for a __global__ function in this source.
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const Launch& launch,
+            typename detail::Exactly<Parameters>::type... arguments) {
+  if (detail::is_empty(launch)) return;
+#if defined(JITOPS_CPU)
+  simt::run(detail::to_abi(launch), [&] { kernel(arguments...); });
+#else
+  const void* function = reinterpret_cast<const void*>(kernel);
+  void* pointers[] = {&arguments..., nullptr};
+  dim3 grid(launch.grid.x, launch.grid.y, launch.grid.z),
+      block(launch.block.x, launch.block.y, launch.block.z);
+  // The launcher collects a failure of these calls when the export returns.
+#if defined(JITOPS_HIP)
+  (void)hipLaunchKernel(function, grid, block, pointers, launch.shared_bytes, stream());
+#else
+  if (launch.shared_bytes > 32 * 1024)  // static shared memory counts toward the default limit of 48 KiB
+    cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.shared_bytes);
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{grid,     block,    launch.shared_bytes,
+                            stream(), &overlap, detail::to_abi(launch).overlap};
+  cudaLaunchKernelExC(&config, function, pointers);
+#endif
+#endif
+}
+#endif
+
+// An extern "C" kernel in one of the module's code objects. Make it static: it keeps a handle per device.
+//   static jitops::Kernel<float*, int> fill("kernels", "fill");
+//   fill({blocks, 256}, data, count);
+template <class... Parameters>
+class Kernel {
+ public:
+  constexpr Kernel(const char* object, const char* symbol) : object_(object), symbol_(symbol) {}
+
+  void operator()(const Launch& launch, Parameters... arguments) {
+    if (detail::is_empty(launch)) return;
+    JitopsCall* call = detail::current_call();
+    void* handle = __atomic_load_n(&handles_[call->device], __ATOMIC_ACQUIRE);
+    if (!handle) {
+      detail::raise_unless_ok(call->host->find_kernel(call, object_, symbol_, &handle));
+      __atomic_store_n(&handles_[call->device], handle, __ATOMIC_RELEASE);
+    }
+#if defined(JITOPS_CPU)
+    jitops::launch(reinterpret_cast<void (*)(Parameters...)>(handle), launch, arguments...);
+#else
+    void* pointers[] = {&arguments..., nullptr};
+    JitopsLaunch described = detail::to_abi(launch);
+    detail::raise_unless_ok(call->host->launch(call, handle, &described, pointers));
+#endif
+  }
+
+ private:
+  const char* object_;
+  const char* symbol_;
+  void* handles_[JITOPS_MAX_DEVICES] = {};
+};
+
+}  // namespace jitops

@@ -1,0 +1,103 @@
+// Python arrays as DLPack views.
+#include "launcher.h"
+
+// What is known of a Python type, found once.
+typedef struct {
+  PyObject* type;
+  int is_array;
+  const DlpackExchange* exchange;  // null where only __dlpack__ is on offer
+  PyObject* is_neg;                // torch's lazy views; null for other libraries
+  PyObject* is_conj;
+} ArrayType;
+
+static PyObject* optional_attribute(PyObject* object, const char* name) {
+  PyObject* value = PyObject_GetAttrString(object, name);
+  if (!value) PyErr_Clear();
+  return value;
+}
+
+static ArrayType describe(PyObject* type) {
+  ArrayType described = {Py_NewRef(type), PyObject_HasAttrString(type, "__dlpack__")};
+  PyObject* capsule = optional_attribute(type, "__dlpack_c_exchange_api__");
+  if (capsule && PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
+    const DlpackExchange* exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (exchange->version.major == 1 && exchange->view_of_object) described.exchange = exchange;
+  }
+  Py_XDECREF(capsule);
+  described.is_neg = optional_attribute(type, "is_neg");
+  described.is_conj = optional_attribute(type, "is_conj");
+  return described;
+}
+
+// Returns a copy, because calling into Python lets another thread reuse the slot. An evicted entry keeps its
+// references for the same reason; a program has few array types.
+static ArrayType array_type(PyObject* object) {
+  enum { SLOTS = 16 };
+  static ArrayType known[SLOTS];
+  static unsigned next;
+  PyObject* type = (PyObject*)Py_TYPE(object);
+  for (int i = 0; i < SLOTS; ++i)
+    if (known[i].type == type) return known[i];
+  ArrayType described = describe(type);
+  return known[next++ % SLOTS] = described;
+}
+
+static int refuse(const char* reason) { return PyErr_SetString(PyExc_ValueError, reason), -1; }
+
+// The capsule stays unconsumed, so its own destructor releases the array.
+static int view_through_capsule(PyObject* object, Array* array) {
+  PyObject *capsule, *stream;
+  array->owner = PyObject_CallFunctionObjArgs(hooks.export_array, object, NULL);
+  if (!array->owner || !PyArg_ParseTuple(array->owner, "OO", &capsule, &stream)) return -1;
+  array->stream = PyLong_AsVoidPtr(stream);
+  if (PyErr_Occurred()) return -1;
+  if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
+    const DlpackManaged* managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+    if (managed->version.major != 1) return refuse("it uses a DLPack version other than 1");
+    array->view = managed->tensor;
+    array->read_only = managed->flags & DLPACK_READ_ONLY;
+    return 0;
+  }
+  const JitopsTensor* view = PyCapsule_GetPointer(capsule, "dltensor");
+  if (!view) return -1;
+  array->view = *view;
+  return 0;
+}
+
+static int normalise(Array* array) {
+  JitopsTensor* view = &array->view;
+  if (!view->data) {
+    int empty = 0;
+    for (int i = 0; i < view->ndim; ++i) empty |= view->shape[i] == 0;
+    if (!empty)
+      return refuse("it has no memory, as fake tensors and wrapper subclasses have none; use @jitops.op");
+  }
+  view->data = (char*)view->data + view->byte_offset;
+  view->byte_offset = 0;
+  if (!view->strides) {
+    if (view->ndim > MAX_FILLED_STRIDES) return refuse("it has more than 8 dimensions and no strides");
+    int64_t stride = 1;
+    for (int i = view->ndim - 1; i >= 0; --i) array->strides[i] = stride, stride *= view->shape[i];
+    view->strides = array->strides;
+  }
+  if (view->device_type == DLPACK_CUDA_MANAGED) view->device_type = DLPACK_CUDA;
+  if (view->device_type == DLPACK_CUDA_HOST || view->device_type == DLPACK_ROCM_HOST)
+    view->device_type = DLPACK_CPU;
+  if (view->device_type == DLPACK_CPU) view->device_id = 0;
+  return 0;
+}
+
+int array_from_object(PyObject* object, Array* array) {
+  ArrayType type = array_type(object);
+  array->exchange = type.exchange;
+  array->owner = NULL;
+  array->read_only = 0;
+  if (!type.is_array && !type.exchange) return 0;
+  if (type.exchange ? type.exchange->view_of_object(object, &array->view)
+                    : view_through_capsule(object, array))
+    return -1;
+  int lazy = type.is_neg ? ask(type.is_neg, object) : 0;
+  if (!lazy && type.is_conj && array->view.dtype.code == DLPACK_COMPLEX) lazy = ask(type.is_conj, object);
+  if (lazy > 0) return refuse("its memory does not hold its values; pass x.resolve_neg().resolve_conj()");
+  return lazy || normalise(array) ? -1 : 1;
+}

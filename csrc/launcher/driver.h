@@ -1,0 +1,68 @@
+// The CUDA driver and the HIP runtime behind one interface. Both are found at run time, so the launcher
+// builds with no GPU toolkit; tests/test_abi.py holds the layouts and constants here against the vendors'
+// headers.
+#pragma once
+
+#include <jitops/abi.h>
+#include <stddef.h>
+
+enum { CUDA_MULTIPROCESSOR_COUNT = 16, CUDA_MAX_DYNAMIC_SHARED = 8, CUDA_PROGRAMMATIC_SERIALIZATION = 6 };
+enum { HIP_MULTIPROCESSOR_COUNT = 63 };
+
+// CUlaunchAttribute.
+typedef struct {
+  int id;
+  int padding;
+  union {
+    int integer;
+    void* alignment;
+    char bytes[64];
+  } value;
+} CudaLaunchAttribute;
+
+// CUlaunchConfig.
+typedef struct {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  void* stream;
+  CudaLaunchAttribute* attributes;
+  unsigned attribute_count;
+} CudaLaunchConfig;
+
+typedef struct {
+  void* handle;
+  uint32_t shared_limit;  // the most dynamic shared memory that it has been allowed so far
+} DriverKernel;
+
+typedef struct Driver Driver;
+
+typedef struct {
+  const Driver* driver;  // null for the host
+  int ordinal;
+  int multiprocessors;
+  int cuda_device;
+  void* cuda_context;
+} Device;
+
+// Functions that return int give the vendor's status, 0 for success.
+struct Driver {
+  // Finds the entry points in a library from dlopen. Returns the name of a missing one, or null.
+  const char* (*attach)(void* library);
+  int (*open)(Device* device);
+  // Makes the device current. Sets `previous` to what `leave` takes, or to -1 if it was current already.
+  int (*enter)(const Device* device, int* previous);
+  int (*leave)(int previous);
+  int (*synchronize)(void);
+  int (*load_object)(const void* image, void** object);
+  int (*find_kernel)(void* object, const char* symbol, void** handle);
+  int (*launch)(const Device* device, DriverKernel* kernel, const JitopsLaunch* launch, void* stream,
+                void** arguments);
+  const char* (*explain)(int status);
+};
+
+extern const Driver cuda_driver, hip_driver;
+
+// For a Driver's `attach`: stores an entry point in the field of `api` that has its name.
+#define ATTACH(api, library, name) \
+  if (!(*(void**)& api.name = dlsym(library, #name))) return #name

@@ -1,0 +1,68 @@
+#include <dlfcn.h>
+
+#include "driver.h"
+
+static struct {
+  int (*hipDeviceGetAttribute)(int*, int, int);
+  int (*hipGetDevice)(int*);
+  int (*hipSetDevice)(int);
+  int (*hipDeviceSynchronize)(void);
+  int (*hipModuleLoadData)(void**, const void*);
+  int (*hipModuleGetFunction)(void**, void*, const char*);
+  int (*hipModuleLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                               void*, void**, void**);
+  int (*hipGetLastError)(void);
+  const char* (*hipGetErrorString)(int);
+} hip;
+
+static const char* attach(void* library) {
+  ATTACH(hip, library, hipDeviceGetAttribute);
+  ATTACH(hip, library, hipGetDevice);
+  ATTACH(hip, library, hipSetDevice);
+  ATTACH(hip, library, hipDeviceSynchronize);
+  ATTACH(hip, library, hipModuleLoadData);
+  ATTACH(hip, library, hipModuleGetFunction);
+  ATTACH(hip, library, hipModuleLaunchKernel);
+  ATTACH(hip, library, hipGetLastError);
+  ATTACH(hip, library, hipGetErrorString);
+  return NULL;
+}
+
+static int open_device(Device* device) {
+  return hip.hipDeviceGetAttribute(&device->multiprocessors, HIP_MULTIPROCESSOR_COUNT, device->ordinal);
+}
+
+static int enter(const Device* device, int* previous) {
+  int current;
+  *previous = -1;
+  int status = hip.hipGetDevice(&current);
+  if (status || current == device->ordinal) return status;
+  *previous = current;
+  return hip.hipSetDevice(device->ordinal);
+}
+
+static int leave(int previous) { return hip.hipSetDevice(previous); }
+
+static int synchronize(void) { return hip.hipDeviceSynchronize(); }
+
+static int load_object(const void* image, void** object) { return hip.hipModuleLoadData(object, image); }
+
+static int find_kernel(void* object, const char* symbol, void** handle) {
+  return hip.hipModuleGetFunction(handle, object, symbol);
+}
+
+static int launch(const Device* device, DriverKernel* kernel, const JitopsLaunch* launch, void* stream,
+                  void** arguments) {
+  const uint32_t *grid = launch->grid, *block = launch->block;
+  return hip.hipModuleLaunchKernel(kernel->handle, grid[0], grid[1], grid[2], block[0], block[1], block[2],
+                                   launch->shared_bytes, stream, arguments, NULL);
+}
+
+// torch shares this runtime, and would blame its own next launch for an error left pending.
+static const char* explain(int status) {
+  hip.hipGetLastError();
+  return hip.hipGetErrorString(status);
+}
+
+const Driver hip_driver = {attach,      open_device, enter,  leave,  synchronize,
+                           load_object, find_kernel, launch, explain};

@@ -1,0 +1,125 @@
+#include "library.h"
+
+#include <dlfcn.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+struct LoadedObject {
+  const void* image;
+  void* object;
+  LoadedObject* next;
+};
+
+typedef struct {
+  DriverKernel driver;
+  const char* symbol;
+} Kernel;
+
+Library* library_open(const char* path, const Driver* driver, int ordinal, const char** problem) {
+  Device device = {.driver = driver, .ordinal = ordinal, .multiprocessors = 1};
+  int status = driver ? driver->open(&device) : 0;
+  if (status) return *problem = driver->explain(status), NULL;
+  void* handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  if (!handle) return *problem = dlerror(), NULL;
+  const JitopsLibrary* (*describe)(void) = dlsym(handle, "jitops_library");
+  if (describe && describe()->abi_version != JITOPS_ABI_VERSION)
+    return *problem = "it was built for another ABI version than the launcher; reinstall jitops", NULL;
+  Library* library = calloc(1, sizeof *library);
+  if (!library) return *problem = "out of memory", NULL;
+  library->handle = handle;
+  library->exports = describe ? describe()->exports : NULL;
+  library->take_error = dlsym(handle, "jitops_take_error");
+  library->device = device;
+  pthread_mutex_init(&library->objects_lock, NULL);
+  return library;
+}
+
+__attribute__((format(printf, 2, 3))) static int launch_error(JitopsCall* call, const char* format, ...) {
+  va_list values;
+  va_start(values, format);
+  vsnprintf(call->message, sizeof call->message, format, values);
+  va_end(values);
+  return JITOPS_LAUNCH_ERROR;
+}
+
+// Returns null, or what went wrong.
+static const char* load_once(Library* library, const void* image, void** object) {
+  const char* problem = NULL;
+  pthread_mutex_lock(&library->objects_lock);
+  LoadedObject* loaded = library->objects;
+  while (loaded && loaded->image != image) loaded = loaded->next;
+  if (loaded) {
+    *object = loaded->object;
+  } else {
+    int status = library->device.driver->load_object(image, object);
+    if (status) {
+      problem = library->device.driver->explain(status);
+    } else if ((loaded = malloc(sizeof *loaded))) {
+      *loaded = (LoadedObject){image, *object, library->objects};
+      library->objects = loaded;
+    }
+  }
+  pthread_mutex_unlock(&library->objects_lock);
+  return problem;
+}
+
+static int find_kernel(JitopsCall* call, const char* object_name, const char* symbol, void** found) {
+  Library* library = ((Call*)call)->library;
+  const Driver* driver = library->device.driver;
+  char image_symbol[256];
+  snprintf(image_symbol, sizeof image_symbol, "jitops_object_%s", object_name);
+  const void* image = dlsym(library->handle, image_symbol);
+  if (!image)
+    return launch_error(call, "no code object '%s', for kernel '%s', is embedded", object_name, symbol);
+  if (!driver) {
+    *found = dlsym(library->handle, symbol);
+    return *found ? JITOPS_OK : launch_error(call, "no kernel '%s' in code object '%s'", symbol, object_name);
+  }
+  void *object, *handle;
+  const char* problem = load_once(library, image, &object);
+  if (problem) return launch_error(call, "cannot load code object '%s': %s", object_name, problem);
+  int status = driver->find_kernel(object, symbol, &handle);
+  if (status)
+    return launch_error(call, "no kernel '%s' in code object '%s': %s", symbol, object_name,
+                        driver->explain(status));
+  Kernel* kernel = malloc(sizeof *kernel);
+  if (!kernel) return launch_error(call, "out of memory");
+  *kernel = (Kernel){{handle, 0}, symbol};
+  *found = kernel;
+  return JITOPS_OK;
+}
+
+static int launch(JitopsCall* call, void* handle, const JitopsLaunch* launch, void** arguments) {
+  const Device* device = &((Call*)call)->library->device;
+  Kernel* kernel = handle;
+  int status = device->driver->launch(device, &kernel->driver, launch, call->stream, arguments);
+  return status ? launch_error(call, "kernel '%s': %s", kernel->symbol, device->driver->explain(status))
+                : JITOPS_OK;
+}
+
+static const JitopsHost host = {find_kernel, launch};
+
+int library_run(Library* library, const JitopsExport* export, void* stream, const JitopsValue* arguments,
+                JitopsValue* result, Call* call) {
+  const Device* device = &library->device;
+  const Driver* driver = device->driver;
+  call->library = library;
+  call->abi.host = &host;
+  call->abi.stream = stream;
+  call->abi.device = device->ordinal;
+  call->abi.multiprocessors = device->multiprocessors;
+  if (!driver) return export->invoke(&call->abi, arguments, result);
+
+  int previous, failure = driver->enter(device, &previous);
+  if (failure)
+    return launch_error(&call->abi, "cannot use device %d: %s", device->ordinal, driver->explain(failure));
+  int status = export->invoke(&call->abi, arguments, result);
+  // Taken even after a failed check, so that the next call is not blamed for it.
+  const char* pending = library->take_error ? library->take_error() : NULL;
+  if (!pending && library->synchronous && (failure = driver->synchronize()))
+    pending = driver->explain(failure);
+  if (pending && status == JITOPS_OK) status = launch_error(&call->abi, "%s", pending);
+  if (previous >= 0) driver->leave(previous);
+  return status;
+}

@@ -1,0 +1,5 @@
+import sys
+
+from jitops.cli import main
+
+sys.exit(main())

@@ -1,0 +1,35 @@
+from collections.abc import Callable
+from typing import Any
+
+def configure(
+    error: type[Exception],
+    launch_error: type[Exception],
+    unusable_tensor: type[Exception],
+    export_array: Callable[[Any], tuple[object, int]],
+    /,
+) -> None: ...
+def open_library(path: bytes, backend: str, driver: int, ordinal: int, synchronous: bool, /) -> object:
+    """Loads a library for one device. `driver` is dlopen's handle of the backend's. Raises OSError."""
+
+def signatures(library: object, /) -> dict[str, str]:
+    """Each export's signature, in the letters of abi.h."""
+
+def make_export(
+    label: str,
+    name: str,
+    parameter_names: tuple[str, ...],
+    resolve: Callable[[int, int], tuple[object, str, Callable[[int], int] | None]],
+    /,
+) -> Callable[..., Any]:
+    """`resolve` is called once per DLPack device, and gives its library, arch and stream override."""
+
+def configure_guard(
+    tensor_type: type,
+    parameter_type: type,
+    probes: tuple[Callable[[], object], ...],
+    is_grad_enabled: Callable[[], bool],
+    forward_ad: dict[str, Any],
+    /,
+) -> None: ...
+def is_plain(*tensors: object) -> bool:
+    """Whether nothing would be lost by skipping torch's dispatcher for a call with these tensors."""

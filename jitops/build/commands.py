@@ -1,0 +1,143 @@
+"""The command lines that compile and link one library. Their paths are relative to its workspace."""
+
+import os
+import re
+import shlex
+import shutil
+from functools import cache
+from typing import NamedTuple
+
+from jitops import settings
+from jitops.build import flags, toolchains
+from jitops.build.inputs import DEVICE_PRELUDE, Inputs
+from jitops.build.recipe import ASSEMBLY_SUFFIXES, DEVICE_SUFFIXES, Source
+from jitops.build.toolchains import Toolchain
+from jitops.errors import BuildError, ToolchainError
+
+DEFINES_HEADER = "jitops_defines.h"
+
+# nvcc hands its arguments to a second shell, where these would not stay text.
+_ACTIVE_IN_NVCC = re.compile(r"""[$`\\"';&|<>(){}*?~!#\[\]]""")
+
+
+class Unit(NamedTuple):
+    """A source in the workspace."""
+
+    source: Source
+    copy: str
+    output: str
+    code_object: str | None  # its name, if it is one
+
+    @property
+    def depfile(self) -> str:
+        return f"{self.output}.d"
+
+
+def check_nvcc_text(what: str, text: str, cure: str) -> None:
+    if active := _ACTIVE_IN_NVCC.search(text):
+        raise BuildError(f"nvcc would let a shell interpret the {active[0]} in {what} {text!r}: {cure}")
+
+
+def compile_command(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[str]:
+    recipe, source = inputs.recipe, unit.source
+    beside = [inputs.root_of(source)] if source.directory else []
+    includes = [f"-I{root}" for root in inputs.include_roots]
+    if source.suffix in ASSEMBLY_SUFFIXES:
+        searched = [*(f"-I{root}" for root in beside), *includes]
+        return [
+            *_compiler(toolchain),
+            *flags.for_assembly(recipe.arch),
+            *searched,
+            unit.copy,
+            "-o",
+            unit.output,
+        ]
+
+    launcher = _launcher()
+    stage = flags.for_device_only(recipe.arch) if unit.code_object else ["-c"]
+    if "-c" not in stage and launcher and os.path.basename(launcher[0]) == "ccache":
+        stage.append("-c")  # nvcc still stops at the cubin, and ccache takes any call without it for a link
+    quoted = [f"-iquote{root}" for root in beside]
+    if recipe.backend == "cuda":
+        quoted = [f"-Xcompiler={flag}" for flag in quoted]
+        for flag in recipe.flags:
+            check_nvcc_text("the flag", flag, "pass macros in `defines`, and directories in `include_dirs`")
+    device_language = source.suffix in DEVICE_SUFFIXES
+    preludes = [*([f"jitops/{DEVICE_PRELUDE}"] if device_language else []), DEFINES_HEADER]
+    return [
+        *launcher,
+        *_compiler(toolchain),
+        *flags.for_source(recipe.arch, device_language=device_language),
+        *stage,
+        *system_flags(toolchain, device_language=device_language),
+        *quoted,
+        *includes,
+        *(word for prelude in preludes for word in ("-include", prelude)),
+        *recipe.flags,
+        *("-MMD", "-MF", unit.depfile, unit.copy, "-o", unit.output),
+    ]
+
+
+def link_command(inputs: Inputs, toolchain: Toolchain, objects: list[str], output: str) -> list[str]:
+    # A library that only launches code objects calls no GPU runtime, and so ends up linked to none.
+    runtime: list[str] = []
+    if toolchain.backend == "cuda":
+        # Static, so that the library loads beside a torch of any CUDA version.
+        runtime = [
+            *_cuda_directories(toolchain.compiler, toolchain.host)[1],
+            "-lcudart_static",
+            "-ldl",
+            "-lrt",
+        ]
+    if toolchain.backend == "hip":
+        runtime = [
+            f"-L{toolchain.root}/lib",
+            "-Wl,--as-needed",
+            toolchains.hip_runtime_library(toolchain.root),
+        ]
+    user = inputs.recipe.link_flags
+    return [*toolchain.host, *flags.for_link(), *objects, *user, *runtime, "-pthread", "-o", output]
+
+
+def system_flags(toolchain: Toolchain, *, device_language: bool) -> list[str]:
+    """The toolkit's headers count as system headers: the toolchain's identity stands for them."""
+    if toolchain.backend == "cuda":
+        return _cuda_directories(toolchain.compiler, toolchain.host)[0]
+    if toolchain.backend == "cpu":
+        return []
+    root = toolchain.root
+    found = ["-isystem", f"{root}/include"]
+    if device_language:
+        bitcode = [f"{root}/{place}/bitcode" for place in ("amdgcn", "lib/llvm/amdgcn")]
+        found += [
+            f"--rocm-path={root}",
+            *(f"--rocm-device-lib-path={p}" for p in bitcode if os.path.isdir(p)),
+        ]
+    return found
+
+
+def _compiler(toolchain: Toolchain) -> list[str]:
+    if toolchain.backend != "cuda":
+        return list(toolchain.compiler)
+    check_nvcc_text("the host compiler's path", toolchain.host[0], "set CXX to a plainly named link to it")
+    return [*toolchain.compiler, "-ccbin", toolchain.host[0]]
+
+
+def _launcher() -> list[str]:
+    if not (command := settings.compiler_launcher()):
+        return []
+    if not (path := shutil.which(command[0])):
+        raise ToolchainError(f"JITOPS_COMPILER_LAUNCHER names {command[0]}, which is not a program")
+    return [os.path.abspath(path), *command[1:]]
+
+
+@cache
+def _cuda_directories(nvcc: tuple[str, ...], host: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """The toolkit's include and library flags. nvcc is asked, since it may be a wrapper far from them."""
+    [plan] = toolchains.run_all((*nvcc, "-ccbin", host[0], "--dryrun", "-E", "-x", "cu", os.devnull))
+    values = dict(re.findall(r"^#\$ (\w+)=(.*)", plan, re.MULTILINE))
+    includes = [word[2:] for word in shlex.split(values.get("INCLUDES", "")) if word.startswith("-I")]
+    libraries = [word for word in shlex.split(values.get("LIBRARIES", "")) if word.startswith("-L")]
+    if "TOP" in values:
+        libraries.append(f"-L{values['TOP']}/lib")  # NVIDIA's wheels have this where nvcc expects lib64
+    return [word for path in includes for word in ("-isystem", path)], libraries

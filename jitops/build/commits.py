@@ -1,0 +1,70 @@
+"""Which commits use which entries. Each use is an empty file, so recording one needs no lock."""
+
+import contextlib
+import os
+import re
+from functools import cache
+
+from jitops import settings
+from jitops.build import layout, toolchains
+from jitops.build.entry import Entry
+from jitops.build.recipe import Recipe
+from jitops.errors import ToolchainError
+
+STAMP = ".jitops-commit"
+
+
+def of(directory: str) -> str | None:
+    """The commit of the checkout or stamped package that holds a directory."""
+    # Above site-packages, a repository is the one that holds the environment, not the package's.
+    while os.path.basename(directory) not in ("", "site-packages", "dist-packages"):
+        if os.path.exists(git_directory := os.path.join(directory, ".git")):
+            return _head(git_directory)
+        with contextlib.suppress(OSError), open(os.path.join(directory, STAMP), errors="replace") as stamp:
+            return _checked(stamp.read())
+        directory = os.path.dirname(directory)
+    return None
+
+
+def resolve(revision: str, *git_options: str) -> str | None:
+    command = ("git", *git_options, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+    try:
+        return _checked(toolchains.run_all(command)[0].rpartition("\n")[2])
+    except ToolchainError:
+        return None
+
+
+@cache
+def _head(git_directory: str) -> str | None:
+    return resolve("HEAD", f"--git-dir={git_directory}")
+
+
+def _checked(text: str) -> str | None:
+    return text.strip() if re.fullmatch(r"[0-9a-f]{40,64}", text.strip()) else None
+
+
+def record_path(entry_directory: str, commit: str) -> str:
+    cache, arch, key, name = layout.split(entry_directory)
+    return layout.housekeeping(cache, arch, "commits", commit, f"{key}+{name}")
+
+
+def note(entry: Entry, recipe: Recipe) -> None:
+    """Records that the current commit uses an entry. Failing to is never an error."""
+    if layout.split(entry.directory)[0] != settings.cache_dir():
+        return  # prebuilt caches are never written
+    directory = recipe.sources[0].directory or os.path.dirname(recipe.declared_in or "")
+    if commit := of(os.path.normpath(directory)) if directory else None:
+        path = record_path(entry.directory, commit)
+        if not os.path.exists(path):
+            with contextlib.suppress(OSError):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                open(path, "ab").close()
+
+
+def users(cache: str, arch: str) -> dict[str, list[str]]:
+    """The commits that use each entry, by its directory."""
+    found: dict[str, list[str]] = {}
+    for commit in layout.names_in(layout.housekeeping(cache, arch, "commits")):
+        for record in layout.names_in(layout.housekeeping(cache, arch, "commits", commit)):
+            found.setdefault(os.path.join(cache, arch, *record.split("+")), []).append(commit)
+    return found

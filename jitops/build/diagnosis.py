@@ -1,0 +1,82 @@
+"""From a failed build's log to the error that its user needs."""
+
+import contextlib
+import os
+import re
+import shutil
+
+from jitops.build import layout, ninja, toolchains
+from jitops.build.recipe import Recipe
+from jitops.build.workspace import Workspace
+from jitops.errors import BuildError, Error, ToolchainError
+
+_SHOWN_LINES = 16
+_DISK_FULL = re.compile(
+    r"No space left on device|Disk quota exceeded|File size limit exceeded", re.IGNORECASE
+)
+_OUT_OF_MEMORY = re.compile(
+    rf"{ninja.EXIT_STATUS} 137$|\bKilled\b|signal 9\b|out of memory|memory exhausted|Cannot allocate memory",
+    re.MULTILINE,
+)
+_UNKNOWN_ARCH = re.compile(r"Unsupported gpu architecture|unsupported HIP gpu architecture|invalid target ID")
+_FIRST_ERROR = re.compile(
+    r"\b(error|fatal)\b *(#[\w-]+)?:|undefined (reference|symbol)|multiple definition", re.I
+)
+_QUOTED_SOURCE = re.compile(r"^( +\d* *\||  ).*", re.MULTILINE)
+
+
+def unwritable(recipe: Recipe, directory: str, error: OSError, variable: str) -> BuildError:
+    return BuildError(
+        f"cannot build {recipe}: cannot write to {directory}: {error.strerror}. "
+        f"Set {variable} to a writable directory with free space."
+    )
+
+
+def explain(workspace: Workspace, raw_log: str, cache: str) -> Error:
+    recipe, toolchain = workspace.inputs.recipe, workspace.toolchain
+    log = "".join(
+        line if line.startswith("$ ") else workspace.real_paths(line) for line in raw_log.splitlines(True)
+    )
+    # nvcc's file(line) as the file:line that editors follow.
+    log = re.sub(r"^(\S.*?)\((\d+)\): ", r"\1:\2: ", log, flags=re.MULTILINE)
+    lines = [line for line in log.splitlines() if not line.startswith("$ ")]
+    reported = _QUOTED_SOURCE.sub("", "\n".join(lines))
+    see_log = _save(log, layout.housekeeping(cache, recipe.arch, "logs", f"{workspace.inputs.key}.log"))
+
+    # Some of nvcc's stages fail on a full disk without saying why.
+    scratch = str(workspace.directory.parent.parent)
+    if _DISK_FULL.search(reported) or shutil.disk_usage(scratch).free < 1 << 16:
+        return BuildError(
+            f"cannot build {recipe}: no space is left in {scratch}. Free some, or set TMPDIR.{see_log}"
+        )
+    if _OUT_OF_MEMORY.search(reported):
+        return BuildError(
+            f"cannot build {recipe}: the compiler was killed, most likely for lack of memory. "
+            f"Set MAX_JOBS lower, or give the job more memory.{see_log}"
+        )
+    if _UNKNOWN_ARCH.search(reported):
+        known = ""
+        if toolchain.backend == "cuda":
+            known = ": " + ", ".join(toolchains.run_all((*toolchain.compiler, "--list-gpu-code"))[0].split())
+        return ToolchainError(
+            f"cannot build {recipe}: {toolchain.identity['compiler']} does not know {recipe.arch}. Point "
+            f"{'CUDA_HOME' if toolchain.backend == 'cuda' else 'ROCM_PATH'} at a toolkit that does, or pass "
+            f"--arch with one that it knows{known}"
+        )
+    lines = [line for line in lines if line.strip() and line != f"{ninja.EXIT_STATUS} 0"]
+    first = next((i for i, line in enumerate(lines) if _FIRST_ERROR.search(line)), 0)
+    shown = [
+        line
+        for line in lines[first : first + _SHOWN_LINES]
+        if not line.startswith((ninja.EXIT_STATUS, "ninja: b"))
+    ]
+    return BuildError("\n".join([f"cannot build {recipe}:", *(shown or lines)]) + see_log)
+
+
+def _save(log: str, path: str) -> str:
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "w", encoding="utf-8", errors="surrogateescape") as stream:
+            stream.write(log)
+        return f"\nThe whole log is in {path}"
+    return ""

@@ -1,0 +1,69 @@
+"""A cache entry: a directory with a library and the manifest that vouches for it."""
+
+import hashlib
+import json
+import os
+from typing import Any, NamedTuple
+
+from jitops.build.inputs import digest_of
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class DamagedEntry(Exception):
+    pass
+
+
+class ForeignEntry(Exception):
+    """Of a format that this version of jitops does not know, and so must leave alone."""
+
+
+class Entry(NamedTuple):
+    directory: str
+    manifest: dict[str, Any]
+
+    @property
+    def library(self) -> str:
+        return os.path.join(self.directory, self.manifest["library"]["name"])
+
+    def verify(self) -> "Entry":
+        """A library that is cut short would kill the process that maps it."""
+        if hashlib.sha256(_read(self.library)).hexdigest() != self.manifest["library"]["sha256"]:
+            raise DamagedEntry("its library does not match its manifest")
+        return self
+
+
+def write(directory: str, facts: dict[str, Any], library: bytes) -> None:
+    name = f"{facts['module']}.so"
+    described = {"name": name, "bytes": len(library), "sha256": hashlib.sha256(library).hexdigest()}
+    manifest = {"format": FORMAT, **facts, "library": described}
+    with open(os.path.join(directory, name), "wb") as stream:
+        stream.write(library)
+    with open(os.path.join(directory, MANIFEST), "w") as text:
+        json.dump({**manifest, "checksum": digest_of(manifest)}, text, indent=1)
+
+
+def read(directory: str) -> Entry:
+    """Raises DamagedEntry or ForeignEntry, or OSError if the entry has gone or cannot be read now."""
+    try:
+        manifest = json.loads(_read(os.path.join(directory, MANIFEST)))
+    except ValueError:
+        manifest = None
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        raise DamagedEntry("its manifest is garbled")
+    if manifest["format"] != FORMAT:
+        raise ForeignEntry(f"its format is {manifest['format']}, not {FORMAT}")
+    if manifest.pop("checksum", None) != digest_of(manifest):
+        raise DamagedEntry("its manifest fails its checksum")
+    return Entry(directory, manifest)
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as stream:
+            return stream.read()
+    except FileNotFoundError:
+        if os.path.isdir(os.path.dirname(path)):
+            raise DamagedEntry(f"{os.path.basename(path)} is missing") from None
+        raise

@@ -1,0 +1,58 @@
+"""The flags that jitops gives each compiler. They hold no path, and are part of the inputs digest."""
+
+from jitops import archs
+
+# Without hidden visibility, two libraries would share the statics of an inline function.
+_HOST = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+
+
+def nvcc_target(arch: str) -> str:
+    # A library serves one exact arch, so it may as well use that arch's own instructions, such as wgmma.
+    number = archs.sm_number(arch)
+    name = f"{number}a" if number >= 90 else number
+    return f"-gencode=arch=compute_{name},code=sm_{name}"
+
+
+def target_macros(arch: str) -> list[str]:
+    return [
+        f"-DJITOPS_{archs.backend_of(arch).upper()}=1",
+        f"-DJITOPS_SM={archs.sm_number(arch)}",
+        f"-DJITOPS_WAVE_SIZE={archs.wave_size(arch)}",
+    ]
+
+
+def for_source(arch: str, *, device_language: bool) -> list[str]:
+    backend, common = archs.backend_of(arch), ["-std=c++17", *target_macros(arch)]
+    # Host code only checks and launches, and -O3 would take longer to compile it for nothing.
+    if backend == "cuda":
+        language = ["-x", "cu", nvcc_target(arch), "--expt-relaxed-constexpr"] if device_language else []
+        return [*language, *common, "-O2", "-Xcompiler=" + ",".join(_HOST)]
+    if backend == "hip":
+        language = ["-x", "hip", f"--offload-arch={arch}", "-O3"] if device_language else ["-O2"]
+        return [*language, *common, "-D__HIP_PLATFORM_AMD__", *_HOST]
+    # A fortified longjmp refuses to switch between the stacks of the simulated threads.
+    return ["-x", "c++", *common, "-O2", "-ffp-contract=off", "-U_FORTIFY_SOURCE", *_HOST]
+
+
+def for_device_only(arch: str) -> list[str]:
+    output = {
+        "cuda": ["-cubin"],
+        "hip": ["-c", "--offload-device-only", "--no-gpu-bundle-output"],
+        "cpu": ["-c"],
+    }
+    return [*output[archs.backend_of(arch)], "-DJITOPS_CODE_OBJECT=1"]
+
+
+def for_assembly(arch: str) -> list[str]:
+    if archs.backend_of(arch) == "cuda":
+        return ["-cubin", nvcc_target(arch)]
+    return ["--driver-mode=gcc", "--target=amdgcn-amd-amdhsa", f"-mcpu={arch}"]
+
+
+def for_link() -> list[str]:
+    return ["-shared", "-Wl,--no-undefined,-Bsymbolic,--exclude-libs,ALL"]
+
+
+def all_for(arch: str) -> list[list[str]]:
+    sources = [for_source(arch, device_language=device_language) for device_language in (False, True)]
+    return [*sources, for_device_only(arch), for_assembly(arch), for_link()]

@@ -1,0 +1,53 @@
+"""A recipe: all that a declaration says about one library, which is one variant for one arch."""
+
+import os
+from typing import NamedTuple
+
+from jitops import archs
+
+DEVICE_SUFFIXES = (".cu", ".hip")
+SOURCE_SUFFIXES = (*DEVICE_SUFFIXES, ".cpp", ".cc", ".cxx")
+ASSEMBLY_SUFFIXES = (".s", ".ptx")
+BINARY_SUFFIXES = (".co", ".hsaco", ".cubin")
+CODE_OBJECT_SUFFIXES = (*DEVICE_SUFFIXES, *ASSEMBLY_SUFFIXES, *BINARY_SUFFIXES)
+
+Variant = tuple[tuple[str, str], ...]
+
+
+def describe_variant(variant: Variant) -> str:
+    return ",".join(f"{macro}={value}" for macro, value in variant)
+
+
+class Source(NamedTuple):
+    directory: str | None  # None for inline text
+    name: str
+    text: bytes | None = None
+
+    @property
+    def suffix(self) -> str:
+        return os.path.splitext(self.name)[1]
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.directory or "", self.name)
+
+
+class Recipe(NamedTuple):
+    module: str
+    variant: Variant
+    arch: str
+    sources: tuple[Source, ...]
+    code_objects: tuple[tuple[str, Source], ...]
+    include_dirs: tuple[str, ...]
+    defines: tuple[tuple[str, str], ...]  # the variant's included
+    flags: tuple[str, ...]
+    link_flags: tuple[str, ...]
+    declared_in: str | None
+
+    @property
+    def backend(self) -> str:
+        return archs.backend_of(self.arch)
+
+    def __str__(self) -> str:
+        variant = f"[{describe_variant(self.variant)}]" if self.variant else ""
+        return f"{self.module}{variant} for {self.arch}"

@@ -1,0 +1,173 @@
+"""Finding each backend's compiler, and telling one from another."""
+
+import glob
+import os
+import re
+import shutil
+import subprocess
+import sys
+from functools import cache
+from typing import Any, NamedTuple
+
+from jitops import settings
+from jitops.build.inputs import digest_of
+from jitops.errors import ToolchainError
+
+_PROBE_SECONDS = 60
+_COMPILER_LAUNCHERS = ("ccache", "sccache", "distcc")
+
+
+class Toolchain(NamedTuple):
+    backend: str
+    compiler: tuple[str, ...]
+    host: tuple[str, ...]  # compiles nvcc's host code, and links
+    root: str  # of ROCm; empty elsewhere
+    identity: dict[str, Any]  # holds no path
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.identity)[:16]
+
+
+def describe(identity: dict[str, Any]) -> str:
+    return ", ".join(dict.fromkeys([identity["compiler"], identity["host"]]))
+
+
+def find(backend: str) -> Toolchain:
+    """Raises ToolchainError, with the cure, if the backend has no working compiler here."""
+    host: tuple[str, ...]
+    compiler: tuple[str, ...]
+    if backend == "hip":
+        root = rocm_root()
+        compiler = host = (_rocm_clang(root),)
+    else:
+        root, host = "", _cxx()
+        if backend == "cuda":
+            host = (_executable(settings.nvcc_host_compiler() or _without_launcher(host)[0], "NVCC_CCBIN"),)
+        compiler = (_nvcc(),) if backend == "cuda" else host
+    # A wrapper script's path says nothing of what it runs, so each is asked, once per process and file.
+    stamps = tuple(os.stat(command[0]).st_ctime_ns for command in (compiler, host))
+    return _identify(backend, compiler, host, root, stamps)
+
+
+def find_or_none(backend: str) -> Toolchain | None:
+    try:
+        return find(backend)
+    except ToolchainError:
+        return None
+
+
+def run_all(*commands: tuple[str, ...]) -> list[str]:
+    """The output of commands that only ask a tool something, run side by side."""
+    processes, outputs = [], []
+    try:
+        for command in commands:
+            options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+            # A translated version line would make one compiler look like two.
+            options |= {"stdin": subprocess.DEVNULL, "env": {**os.environ, "LC_ALL": "C"}}
+            processes.append(subprocess.Popen(command, text=True, errors="replace", **options))
+        for command, process in zip(commands, processes, strict=True):
+            outputs.append(process.communicate(timeout=_PROBE_SECONDS)[0].strip())
+            if process.returncode:
+                raise ToolchainError(f"`{' '.join(command)}` failed: {outputs[-1] or process.returncode}")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ToolchainError(f"cannot run {command[0]}: {error}") from None
+    finally:
+        for process in processes[len(outputs) :]:
+            with process:
+                process.kill()
+    return outputs
+
+
+@cache
+def _identify(
+    backend: str, compiler: tuple[str, ...], host: tuple[str, ...], root: str, stamps: tuple[int, ...]
+) -> Toolchain:
+    versions = run_all(*((*command, "--version") for command in dict.fromkeys([compiler, host])))
+    compiler_version, host_version = (versions[i].partition("\n")[0] for i in (0, -1))
+    runtime = ""
+    if backend == "cuda":
+        if not (match := re.search(r"release \S+ V(\d+\.\S+)", versions[0])):
+            raise ToolchainError(f"{compiler[0]} does not answer --version as nvcc does")
+        compiler_version, runtime = f"nvcc {match[1]}", match[1]
+    if backend == "hip":
+        runtime = _hip_version(root)
+    identity = {
+        "compiler": compiler_version,
+        "host": host_version,
+        "host_flags": list(_without_launcher(host)[1:]),
+        "runtime": runtime,
+        "runtime_major": int(runtime.partition(".")[0] or 0),
+        "machine": os.uname().machine,
+        "libc": os.confstr("CS_GNU_LIBC_VERSION"),
+    }
+    return Toolchain(backend, compiler, host, root, identity)
+
+
+def _without_launcher(command: tuple[str, ...]) -> tuple[str, ...]:
+    return command[1:] if command[1:] and os.path.basename(command[0]) in _COMPILER_LAUNCHERS else command
+
+
+def _executable(name: str, variable: str) -> str:
+    if not (path := shutil.which(name)):
+        raise ToolchainError(f"{variable} names {name}, which is not a program")
+    return os.path.abspath(path)
+
+
+def _cxx() -> tuple[str, ...]:
+    if command := settings.cxx():
+        return (_executable(command[0], "CXX"), *command[1:])
+    if path := shutil.which("g++") or shutil.which("c++") or shutil.which("clang++"):
+        return (os.path.abspath(path),)
+    raise ToolchainError("no C++ compiler is on PATH (install g++, or set CXX)")
+
+
+def _in_wheels(pattern: str) -> list[str]:
+    return [path for site in sys.path for path in sorted(glob.glob(os.path.join(glob.escape(site), pattern)))]
+
+
+def _nvcc() -> str:
+    if home := settings.cuda_home():
+        return _executable(os.path.join(home, "bin", "nvcc"), "CUDA_HOME")
+    found = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if found := found or next(iter(_in_wheels("nvidia/cu*/bin/nvcc")), None):
+        return os.path.abspath(found)
+    raise ToolchainError(
+        "nvcc is not on PATH or in /usr/local/cuda (install the CUDA toolkit, or set CUDA_HOME)"
+    )
+
+
+def rocm_root() -> str:
+    if root := settings.rocm_path():
+        return root
+    hipcc = shutil.which("hipcc")
+    beside_hipcc = [os.path.dirname(os.path.dirname(os.path.realpath(hipcc)))] if hipcc else []
+    for root in [*beside_hipcc, "/opt/rocm", *_in_wheels("_rocm_sdk_core")]:
+        if os.path.isfile(os.path.join(root, "include", "hip", "hip_version.h")):
+            return root
+    raise ToolchainError("ROCm is not in /opt/rocm or beside a hipcc on PATH (install it, or set ROCM_PATH)")
+
+
+def hip_runtime_library(root: str) -> str:
+    found = sorted(glob.glob(os.path.join(glob.escape(root), "lib", "libamdhip64.so*")), key=len)
+    if not found:
+        raise ToolchainError(f"{root} has no lib/libamdhip64.so (set ROCM_PATH to a whole ROCm)")
+    return found[0]
+
+
+def _rocm_clang(root: str) -> str:
+    for directory in ("lib/llvm/bin", "llvm/bin"):
+        if path := shutil.which(os.path.join(root, directory, "clang++")):
+            return path
+    raise ToolchainError(f"{root} has no llvm/bin/clang++ (set ROCM_PATH to a whole ROCm)")
+
+
+def _hip_version(root: str) -> str:
+    header = os.path.join(root, "include", "hip", "hip_version.h")
+    try:
+        with open(header, errors="replace") as stream:
+            return ".".join(re.findall(r"#define HIP_VERSION_(?:MAJOR|MINOR|PATCH) +(\d+)", stream.read()))
+    except OSError as error:
+        raise ToolchainError(
+            f"cannot read {header}: {error.strerror} (set ROCM_PATH to a whole ROCm)"
+        ) from None

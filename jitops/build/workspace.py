@@ -1,0 +1,114 @@
+"""The scratch directory in which one library is compiled.
+
+Compilers see only plain relative names there: copies of the sources, and a symlink for each directory of
+headers. So no user's path reaches a shell, and a compiler cache hits wherever the tree is.
+"""
+
+import os
+import re
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from jitops.build import commands, embedding, inputs
+from jitops.build.commands import Unit
+from jitops.build.inputs import File, Inputs
+from jitops.build.recipe import BINARY_SUFFIXES, Source
+from jitops.build.toolchains import Toolchain
+from jitops.errors import BuildError
+
+LIBRARY = "library.so"
+_EMBEDDED = "jitops_objects.s"
+
+
+class Step(NamedTuple):
+    output: str
+    needs: list[str]
+    command: list[str]
+
+
+class Workspace:
+    def __init__(self, directory: Path, scanned: Inputs, toolchain: Toolchain, watched: list[str]) -> None:
+        """`watched` are the labels of files that an earlier attempt found to be inputs too."""
+        self.directory, self.inputs, self.toolchain = directory, scanned, toolchain
+        self._started = time.time_ns()
+        self._watched = {label: self._read(label) for label in watched}
+        recipe = scanned.recipe
+        directory.mkdir()
+        for name, path in scanned.roots.items():
+            (directory / name).symlink_to(path)
+        defines = "".join(f"#define {name} {value}\n" for name, value in recipe.defines)
+        (directory / commands.DEFINES_HEADER).write_bytes(os.fsencode(defines))
+        named = [*((None, source) for source in recipe.sources), *recipe.code_objects]
+        self.units = [self._stage(index, name, source) for index, (name, source) in enumerate(named)]
+        self.steps = self._plan()
+
+    def _stage(self, index: int, code_object: str | None, source: Source) -> Unit:
+        arch, content = self.inputs.recipe.arch, self.inputs.contents[source]
+        binary = source.suffix in BINARY_SUFFIXES
+        problem = embedding.suffix_problem(source.suffix, arch)
+        if not problem and binary:
+            problem = embedding.image_problem(content, arch)
+        if not problem and not binary and b"\0" in content.rstrip(b"\0"):
+            problem = "it holds NUL bytes, as UTF-16 text does: save it as UTF-8"
+        if problem:
+            raise BuildError(f"cannot build {self.inputs.recipe} from {source.path}: {problem}")
+        # Alone in its directory, so that a quoted include finds nothing beside it and goes on to the root.
+        copy = f"u{index}/" + re.sub(r"[^A-Za-z0-9_.]", "_", source.name)
+        (self.directory / f"u{index}").mkdir()
+        (self.directory / copy).write_bytes(content)
+        return Unit(source, copy, copy if binary else f"u{index}.o", code_object)
+
+    def _plan(self) -> list[Step]:
+        """The last step links."""
+        compiled = [unit for unit in self.units if unit.output != unit.copy]
+        steps = [
+            Step(u.output, [], commands.compile_command(self.inputs, self.toolchain, u)) for u in compiled
+        ]
+        # The cpu archs run a code object as ordinary linked code.
+        on_host = self.inputs.recipe.backend == "cpu"
+        linked = [unit.output for unit in self.units if on_host or not unit.code_object]
+        if objects := {u.code_object: None if on_host else u.output for u in self.units if u.code_object}:
+            (self.directory / _EMBEDDED).write_text(embedding.assembly(objects))
+            linked.append(_EMBEDDED)
+        link = commands.link_command(self.inputs, self.toolchain, linked, LIBRARY)
+        return [*steps, Step(LIBRARY, [unit.output for unit in compiled], link)]
+
+    def _read(self, label: str) -> File | None:
+        return inputs.try_read(inputs.locate(label, self.inputs.roots))
+
+    def unscanned(self) -> list[str]:
+        """The labels of the files that the compiler read and the scan missed."""
+        labels = [label for unit in self.units for label in _dependencies(self.directory / unit.depfile)]
+        own = {commands.DEFINES_HEADER, *(unit.copy for unit in self.units)}
+        return self.inputs.unscanned(label for label in labels if label not in own)
+
+    def hashes_if_unchanged(self, unscanned: list[str]) -> dict[str, str] | None:
+        """The hashes of those files, or None if any input may have changed while it was compiled."""
+        if Inputs(self.inputs.recipe).files != self.inputs.files:
+            return None
+        hashes = {}
+        for label in unscanned:
+            file = self._read(label)
+            # The file server's clock may differ from this one, so only the first attempt relies on it.
+            if not file or (
+                file != self._watched[label] if label in self._watched else file.stamp[0] >= self._started
+            ):
+                return None
+            hashes[label] = file.sha256
+        return hashes
+
+    def real_paths(self, text: str) -> str:
+        """A compiler's output, with the user's paths for the workspace's."""
+        names = {unit.copy: unit.source.path for unit in self.units}
+        names |= {f"{root}/": os.path.join(path, "") for root, path in self.inputs.roots.items()}
+        pattern = rf"(?<![\w/.])(?:{re.escape(str(self.directory))}/|\./)?({'|'.join(map(re.escape, names))})"
+        return re.sub(pattern, lambda match: names[match[1]], text)
+
+
+def _dependencies(depfile: Path) -> list[str]:
+    if not depfile.exists():  # assembly and ready objects have none
+        return []
+    text = os.fsdecode(depfile.read_bytes()).replace("\\\n", " ")
+    words = re.findall(r"(?:\\[ \t]|[^ \t\n])+", text.partition(":")[2])
+    return [re.sub(r"\\([ \t#:])|\$(\$)", r"\1\2", word).removeprefix("./") for word in words]

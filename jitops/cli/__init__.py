@@ -1,0 +1,102 @@
+"""The `jitops` command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import jitops
+
+
+def _positive_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _days(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of days, such as 30 or 0.5")
+    return float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jitops", description="Builds, inspects and cleans jitops' op libraries."
+    )
+    parser.add_argument("--version", action="version", version=f"jitops {jitops.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(
+        name: str, summary: str, *, modules: str | None = None, arch: str | None = None
+    ) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        if modules:
+            added.add_argument(
+                "modules",
+                nargs=modules,
+                metavar="MODULE",
+                help="a module's name, or a FILE.py that declares some",
+            )
+        if arch:
+            added.add_argument(
+                "--arch",
+                action="append",
+                default=[],
+                help=f"such as sm_90, gfx950 or cpu; several by repeat, comma or semicolon (default: {arch})",
+            )
+        return added
+
+    build = command("build", "prebuild every variant of modules", modules="*", arch="this machine's GPUs")
+    build.add_argument(
+        "--all", action="store_true", help="the shipped modules and those of installed packages"
+    )
+    build.add_argument(
+        "-j",
+        "--jobs",
+        type=_positive_count,
+        metavar="N",
+        help="compilers at once (default: MAX_JOBS, or what cores and memory allow)",
+    )
+
+    clean = command(
+        "clean", "remove the cache entries that match every filter given", modules="*", arch="all"
+    )
+    clean.add_argument("--commit", metavar="C", help="entries that only this commit uses")
+    clean.add_argument(
+        "--stale", action="store_true", help="entries that today's sources and compiler do not use"
+    )
+    clean.add_argument("--older-than", type=_days, metavar="DAYS", help="entries built longer ago")
+    clean.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+
+    listing = command("list", "show the cache entries", modules="*")
+    listing.add_argument("--json", action="store_true", help="print them as a JSON array")
+
+    check = command("check", "run the shipped ops against their references")
+    check.add_argument("modules", nargs="*", metavar="MODULE", help="shipped modules (default: all)")
+    check.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if torch sees one)")
+
+    command("doctor", "show the toolchains, GPUs and caches found, and how to get what is missing")
+    command(
+        "why", "say what makes a module's next call rebuild", modules="+", arch="this machine's GPUs, or cpu"
+    )
+    command("new", "write a working op and its test into a new folder").add_argument("name", metavar="NAME")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = import_module(f"jitops.cli.{arguments.command}").run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return 128 + signal.SIGPIPE
+    except (jitops.Error, ValueError, OSError) as error:
+        print(f"jitops: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -1,0 +1,91 @@
+"""jitops doctor"""
+
+import argparse
+import os
+import platform
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module, metadata
+
+import jitops
+from jitops import archs, devices, paths, settings
+from jitops.build import commits, inventory, ninja, toolchains
+from jitops.cli import tables
+from jitops.errors import Error
+
+
+def _launcher() -> str:
+    try:
+        return str(import_module("jitops.native").launcher.__file__)
+    except ImportError as error:
+        raise Error(str(error)) from None
+
+
+def _torch() -> str:
+    try:
+        return metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        raise Error("the shipped ops need it, though building does not (pip install torch)") from None
+
+
+def _toolchain(backend: str) -> str:
+    toolchain = toolchains.find(backend)
+    runtime = toolchain.identity["runtime_major"]
+    if backend == "cuda" and devices.gpu_archs() and runtime > (driver := devices.named().runtime_major):
+        raise Error(
+            f"nvcc is CUDA {runtime}, but the driver runs only {driver} (update it, or set CUDA_HOME)"
+        )
+    return f"{toolchains.describe(toolchain.identity)}, at {toolchain.compiler[0]}"
+
+
+def _contents(cache: str) -> str:
+    items = list(inventory.items(cache))
+    size = tables.size_text(sum(inventory.size_of(item.directory) for item in items))
+    held = ", ".join(sorted({item.arch for item in items}))
+    return f"{cache}: {tables.entries_text(len(items))}, {size}" + (f", for {held}" if held else "")
+
+
+def _cache() -> str:
+    existing = cache = settings.cache_dir()
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    if not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
+        raise Error(f"{_contents(cache)}; it cannot be written (set JITOPS_CACHE_DIR to build)")
+    return _contents(cache)
+
+
+def _prebuilt(cache: str) -> str:
+    if not inventory.archs_in(cache):
+        raise Error(f"{cache} holds no cache (point JITOPS_PREBUILT at the folder above the arch folders)")
+    return _contents(cache)
+
+
+def _checks(needed: set[str]) -> Iterator[tuple[str, bool, Callable[[], str]]]:
+    """Each check's name, whether this machine needs it to pass, and the check."""
+    builds = not settings.no_build()
+    yield "launcher", True, _launcher
+    yield "torch", False, _torch
+    yield "ninja", builds, ninja.find
+    for backend in archs.BACKENDS:
+        yield f"{backend} compiler", builds and backend in needed, partial(_toolchain, backend)
+    yield "cache", builds, _cache
+    for cache in settings.prebuilt_dirs():
+        yield "prebuilt cache", True, partial(_prebuilt, cache)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    gpus = Counter(devices.gpu_archs())
+    version = f"{jitops.__version__}, commit {commits.of(paths.PACKAGE) or 'unknown'}"
+    seen = ", ".join(f"{count} x {arch}" for arch, count in gpus.items())
+    rows = [
+        ["ok", "jitops", f"{version}, on Python {platform.python_version()}"],
+        ["ok" if gpus else "absent", "GPUs", seen or "CPU tensors still run; to prebuild, pass --arch"],
+    ]
+    for name, needed, check in _checks({archs.backend_of(arch) for arch in gpus} or {"cpu"}):
+        try:
+            rows.append(["ok", name, check()])
+        except Error as error:
+            rows.append(["PROBLEM" if needed else "absent", name, str(error)])
+    tables.print_table(rows)
+    return int(any(row[0] == "PROBLEM" for row in rows))

@@ -1,0 +1,51 @@
+"""jitops new"""
+
+import argparse
+import json
+import keyword
+import re
+import sys
+from pathlib import Path
+from string import Template
+
+from jitops import archs, devices, paths
+from jitops.build import commands, flags, toolchains
+from jitops.build.inputs import DEVICE_PRELUDE
+
+_TEMPLATES = Path(__file__).parent / "template"
+_FILES = {"op.cu.in": "{}.cu", "op.py.in": "{}.py", "test_op.py.in": "test_{}.py"}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder = Path(arguments.name).absolute()
+    name = folder.name
+    if not re.fullmatch(r"[A-Za-z]\w{0,99}", name, re.ASCII) or keyword.iskeyword(name):
+        raise ValueError(f"{name!r} cannot name a Python function: use letters, digits and '_'")
+    if name in sys.stdlib_module_names or name in ("jitops", "torch", "pytest", "kernels"):
+        raise ValueError(f"{name!r} would hide a name that the op or its test imports: choose another")
+    files = {
+        pattern.format(name): Template((_TEMPLATES / source).read_text()).substitute(name=name)
+        for source, pattern in _FILES.items()
+    }
+    files["compile_commands.json"] = json.dumps([_editor_command(folder / f"{name}.cu")], indent=1) + "\n"
+    if taken := [file for file in files if (folder / file).exists()]:
+        raise ValueError(f"{folder / taken[0]} exists, and would be overwritten")
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, text in files.items():
+        (folder / file).write_text(text)
+    print(f"Wrote {', '.join(files)} in {folder}\nTry it: pytest {arguments.name}")
+    return 0
+
+
+def _editor_command(source: Path) -> dict[str, object]:
+    """For this machine's GPU, or for the cpu arch, under which an editor needs no GPU toolkit."""
+    device = devices.named()
+    toolchain = toolchains.find_or_none(archs.backend_of(device.arch))
+    arch = device.arch if toolchain else "cpu"
+    command = [
+        *(toolchain.compiler if toolchain else ["c++"]),
+        *flags.for_source(arch, device_language=True),
+        *(commands.system_flags(toolchain, device_language=True) if toolchain else []),
+        *(f"-I{paths.INCLUDE}", "-include", f"{paths.INCLUDE}/{DEVICE_PRELUDE}", "-c", source.name),
+    ]
+    return {"directory": str(source.parent), "file": source.name, "arguments": command}

@@ -1,0 +1,116 @@
+"""Finding declarations: the shipped ones, other packages', and those in a user's file."""
+
+import contextlib
+import runpy
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module, metadata
+from pathlib import Path
+from types import ModuleType
+
+from jitops import module
+from jitops.build import messages
+from jitops.declaration import Declaration, check_module_name
+from jitops.errors import Error
+from jitops.ops import modules
+
+ENTRY_POINT_GROUP = "jitops.modules"
+
+
+def _declarations_in(value: object) -> list[Declaration]:
+    if isinstance(value, module.Module):
+        return [value._declaration]
+    items = (
+        vars(value).values()
+        if isinstance(value, ModuleType)
+        else value
+        if isinstance(value, Iterable)
+        else ()
+    )
+    return list(dict.fromkeys(item._declaration for item in items if isinstance(item, module.Module)))
+
+
+def shipped() -> list[Declaration]:
+    return _declarations_in(modules)
+
+
+def installed(problems: list[str] | None = None) -> list[Declaration]:
+    """The shipped modules, and those that entry points name. A broken package does not hide the others."""
+    found = shipped()
+    for point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            if not (declared := _declarations_in(point.load())):
+                raise TypeError("it is not a Module, a list of them or a Python module that declares some")
+            found += declared
+        except Exception as error:
+            problem = f"cannot load the entry point {point.name} = {point.value}: {error!r}"
+            messages.say(problem)
+            if problems is not None:
+                problems.append(problem)
+    return list(dict.fromkeys(found))
+
+
+@contextlib.contextmanager
+def _importable_from(directory: Path) -> Iterator[None]:
+    sys.path.insert(0, str(directory))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(directory))
+
+
+def in_file(name: str) -> list[Declaration]:
+    """Runs a Python file, though not as __main__, and returns the modules that it declares or imports."""
+    path = Path(name).resolve()
+    if not path.is_file():
+        raise ValueError(f"there is no file {name}")
+    root = next(parent for parent in path.parents if not (parent / "__init__.py").exists())
+    seen: list[Declaration] = []
+    module.observers.append(seen.append)
+    try:
+        with _importable_from(root):
+            if root == path.parent:
+                names = runpy.run_path(str(path), run_name="__jitops_build__")
+            else:  # by its name in its package, so that its relative imports work
+                parts = path.relative_to(root).with_suffix("").parts
+                names = vars(import_module(".".join(parts).removesuffix(".__init__")))
+    except Exception as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        raise Error(f"{name}{f':{lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
+    finally:
+        module.observers.remove(seen.append)
+    if not (found := list(dict.fromkeys([*seen, *_declarations_in(names.values())]))):
+        raise ValueError(f"{name} declares no jitops.Module when it is imported")
+    return found
+
+
+def is_file_name(argument: str) -> bool:
+    return argument.endswith(".py")
+
+
+def named(arguments: Sequence[str]) -> list[Declaration]:
+    known = installed() if not all(map(is_file_name, arguments)) else []
+    found: list[Declaration] = []
+    for argument in arguments:
+        if is_file_name(argument):
+            found += in_file(argument)
+        elif matches := [
+            declaration for declaration in known if declaration.name == check_module_name(argument)
+        ]:
+            found += matches
+        else:
+            names = ", ".join(sorted({declaration.name for declaration in known}))
+            raise ValueError(
+                f"no module is called {argument!r}: pass one of {names}, or the FILE.py that declares it"
+            )
+    return list(dict.fromkeys(found))
+
+
+def selection(arguments: Sequence[str]) -> tuple[set[str], list[Declaration]]:
+    """For commands on the cache: the module names meant, and every declaration that can be known."""
+    in_files = named([argument for argument in arguments if is_file_name(argument)])
+    names = {check_module_name(argument) for argument in arguments if not is_file_name(argument)}
+    return names | {declaration.name for declaration in in_files}, [*installed(), *in_files]

@@ -1,0 +1,58 @@
+"""jitops why"""
+
+import argparse
+
+from jitops import devices, settings
+from jitops.build import inventory, lookup
+from jitops.build.entry import Entry
+from jitops.build.inputs import Inputs
+from jitops.build.recipe import Recipe
+from jitops.cli import registry
+from jitops.cli.freshness import Freshness
+
+
+def run(arguments: argparse.Namespace) -> int:
+    caches = dict.fromkeys([*settings.prebuilt_dirs(), settings.cache_dir()])
+    entries = [item.entry for cache in caches for item in inventory.items(cache) if item.entry]
+    entries.sort(key=lambda entry: -entry.manifest["built"])
+    archs = devices.expand_archs(arguments.arch) if arguments.arch else devices.gpu_archs() or ["cpu"]
+    freshness = Freshness([])
+    importable = {declaration.name for declaration in registry.installed()}
+    for argument in arguments.modules:
+        recorded = [entry for entry in entries if entry.manifest["module"] == argument]
+        if recorded and argument not in importable:
+            _explain_from_manifests(argument, recorded, freshness)
+            continue
+        for declaration in registry.named([argument]):
+            for arch in dict.fromkeys(archs):
+                for variant in declaration.variants:
+                    _explain(declaration.recipe(variant, arch), entries, freshness)
+    return 0
+
+
+def _explain_from_manifests(module: str, entries: list[Entry], freshness: Freshness) -> None:
+    """A manifest names the file that declared its module, but only the user may choose to run that file."""
+    changes = min((freshness.recorded_changes(e) + freshness.toolchain_change(e) for e in entries), key=len)
+    print(f"{module}: " + ("will rebuild, because" if changes else "its files and compiler are unchanged"))
+    for change in changes:
+        print(f"  {change}")
+    declared_in = entries[0].manifest["declared_in"] or "FILE.py"
+    print(f"To compare flags and defines too, run `jitops why {declared_in}`")
+
+
+def _explain(recipe: Recipe, entries: list[Entry], freshness: Freshness) -> None:
+    today = Inputs(recipe)
+    if found := next(lookup.for_call(today), None):
+        print(f"{recipe}: up to date, {found.library}")
+        return
+    wanted = (recipe.module, recipe.arch, dict(recipe.variant))
+    earlier = [
+        e for e in entries if (e.manifest["module"], e.manifest["arch"], e.manifest["variant"]) == wanted
+    ]
+    if not earlier:
+        print(f"{recipe}: will build, because no cache has an earlier build")
+        return
+    print(f"{recipe}: will rebuild, because")
+    changes = min((freshness.changes(entry, today) for entry in earlier), key=len)
+    for change in changes or ["its cache entry is damaged, or is for another kind of machine"]:
+        print(f"  {change}")

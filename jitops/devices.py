@@ -1,0 +1,161 @@
+"""The devices of this machine: their archs, and the drivers that run code on them."""
+
+import ctypes
+import glob
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import NamedTuple
+
+from jitops import archs
+from jitops.errors import Error
+
+# DLPack's device types.
+HOST, CUDA, ROCM = 1, 2, 10
+
+_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
+_KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
+
+
+class Device(NamedTuple):
+    arch: str
+    ordinal: int = 0
+    driver: int = 0  # dlopen's handle of the CUDA driver or HIP runtime; 0 runs on the host
+    runtime_major: int = 0
+    current_stream: Callable[[int], int] | None = None  # where DLPack's answer cannot be trusted
+    synchronous: bool = False
+
+
+_host = Device("cpu")
+
+
+def send_host_tensors_to(arch: str, ordinal: int = 0) -> None:
+    """For tests: later first calls run host tensors on this arch, a cpu one or an emulated GPU's."""
+    global _host
+    if archs.backend_of(arch) == "cpu":
+        _host = Device(arch)
+        return
+    _host = _hip_device(ordinal)._replace(synchronous=True)
+    if _host.arch != arch:
+        raise Error(f"device {ordinal} is a {_host.arch}, not a {arch}")
+
+
+def of(device_type: int, ordinal: int) -> Device:
+    """The device that DLPack names so."""
+    if device_type == HOST:
+        return _host
+    if device_type == CUDA:
+        return _cuda_device(ordinal)
+    if device_type == ROCM:
+        return _hip_device(ordinal)
+    raise ValueError(f"jitops runs on the CPU, CUDA and ROCm, not on DLPack's device type {device_type}")
+
+
+def named(name: object = None) -> Device:
+    """The device that torch calls `name`. By default the current GPU, or the host if there is none."""
+    if name is not None and not re.fullmatch(r"cpu(:0)?|cuda(:\d+)?", str(name)):
+        raise ValueError(f"{name!r} is not a device: pass 'cpu', 'cuda' or 'cuda:N'")
+    kind, _, index = str(name).partition(":")
+    gpu_type = None if kind == "cpu" else CUDA if _cuda_archs() else ROCM if _kfd_archs() else None
+    if gpu_type is None:
+        if kind == "cuda":
+            raise Error("no GPU is visible")
+        return _host
+    torch = sys.modules.get("torch")
+    current = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+    return of(gpu_type, int(index or current))
+
+
+def gpu_archs() -> list[str]:
+    """The arch of each GPU here."""
+    return _cuda_archs() + _kfd_archs()
+
+
+def expand_archs(texts: Iterable[str]) -> list[str]:
+    """The archs in lists like "9.0;gfx950,native", each once. No text at all means `native`."""
+    found: list[str] = []
+    for word in re.findall(r"[^,;\s]+", " ".join(texts)) or ["native"]:
+        matches = gpu_archs() if word.lower() == "native" else [archs.canonical(word)]
+        if not matches:
+            raise ValueError(f"no GPU is visible, so name the arch: pass --arch with {archs.EXAMPLES}")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+@cache
+def _cuda_driver() -> ctypes.CDLL:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise Error(f"cannot load NVIDIA's driver: {error}") from None
+    if status := driver.cuInit(0):
+        raise Error(f"NVIDIA's driver did not start: cuInit returned {status}")
+    return driver
+
+
+def _ask(function: Callable[..., int], *arguments: int) -> int:
+    answer = ctypes.c_int()
+    if status := function(ctypes.byref(answer), *arguments):
+        raise Error(f"{function.__name__}{arguments} failed with error {status}")
+    return answer.value
+
+
+def _cuda_device(ordinal: int) -> Device:
+    driver = _cuda_driver()
+    handle = _ask(driver.cuDeviceGet, ordinal)
+    major = _ask(driver.cuDeviceGetAttribute, _COMPUTE_CAPABILITY_MAJOR, handle)
+    minor = _ask(driver.cuDeviceGetAttribute, _COMPUTE_CAPABILITY_MINOR, handle)
+    return Device(f"sm_{major}{minor}", ordinal, driver._handle, _ask(driver.cuDriverGetVersion) // 1000)
+
+
+def _cuda_archs() -> list[str]:
+    try:
+        return [_cuda_device(ordinal).arch for ordinal in range(_ask(_cuda_driver().cuDeviceGetCount))]
+    except Error:
+        return []
+
+
+@cache
+def _hip_runtime() -> ctypes.CDLL:
+    # The one that the tensors' owner has mapped: a second runtime would not know their memory or streams.
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        mapped = re.search(r"/.*/libamdhip64\.so[.\d]*$", maps.read(), re.MULTILINE)
+    if mapped:
+        return ctypes.CDLL(mapped[0])
+    from jitops.build import toolchains
+
+    try:
+        return ctypes.CDLL(toolchains.hip_runtime_library(toolchains.rocm_root()))
+    except OSError as error:
+        raise Error(f"cannot load the HIP runtime: {error}") from None
+
+
+def _hip_device(ordinal: int) -> Device:
+    runtime = _hip_runtime()
+    # gcnArchName moves between versions of hipDeviceProp_t, but always follows the 256 bytes of `name`.
+    properties = ctypes.create_string_buffer(8192)
+    status = runtime.hipGetDevicePropertiesR0600(properties, ordinal)
+    arch = re.search(rb"gfx[0-9a-f]{3,4}", properties.raw[256:])
+    if status or not arch:
+        raise Error(f"the HIP runtime gives no arch for device {ordinal} (error {status})")
+    torch = sys.modules.get("torch")
+    # torch's DLPack exchange API reports the wrong stream on ROCm before 2.13.
+    current_stream = torch._C._cuda_getCurrentRawStream if torch and torch.version.hip else None
+    major = _ask(runtime.hipRuntimeGetVersion) // 10_000_000
+    return Device(arch[0].decode(), ordinal, runtime._handle, major, current_stream)
+
+
+def _kfd_archs() -> list[str]:
+    """From the kernel driver's topology, which needs no HIP runtime."""
+    found = []
+    for path in sorted(glob.glob(os.path.join(_KFD_NODES, "*", "properties"))):
+        try:
+            with open(path) as properties:
+                match = re.search(r"^gfx_target_version (\d+)", properties.read(), re.MULTILINE)
+        except OSError:  # a GPU that this container may not use
+            continue
+        if version := int(match[1]) if match else 0:
+            found.append(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
+    return found

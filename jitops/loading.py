@@ -1,0 +1,81 @@
+"""From a recipe to a loaded library: look in the caches, build on a miss, load."""
+
+import os
+from collections.abc import Sequence
+
+from jitops import archs, devices, settings
+from jitops.build import commits, lookup, messages
+from jitops.build.entry import Entry
+from jitops.build.inputs import Inputs
+from jitops.build.recipe import Recipe
+from jitops.errors import Error, NotBuiltError
+from jitops.native import launcher
+
+# A build is repeated only if someone deletes its result before it is loaded.
+_MAX_BUILDS = 5
+
+
+def load(recipe: Recipe, device: devices.Device, loaded_path: str | None = None) -> tuple[object, str]:
+    """The launcher's handle of the library on a device, and its path."""
+    if loaded_path:
+        try:
+            return _open(loaded_path, device), loaded_path
+        except OSError as error:
+            raise Error(f"cannot load {recipe} on device {device.ordinal}: {error}") from None
+    misfits: list[str] = []
+    if cached := _load_cached(recipe, device, misfits):
+        return cached
+    from jitops.build import builder
+
+    for _ in range(_MAX_BUILDS):
+        _require_permission_to_build(recipe, misfits)
+        entry = builder.build([recipe], misfits=misfits)[0].result()
+        if handle := _try(entry, device, misfits):
+            return handle, entry.library
+        if os.path.exists(entry.library):
+            break
+    raise Error(f"cannot load {recipe}: {misfits[-1]}")
+
+
+def prove_loadable(recipes: Sequence[Recipe], device: devices.Device) -> None:
+    """Raises what a first call would. Builds at most one of the recipes, and makes no GPU context."""
+    unattached = device._replace(driver=0)
+    if missing := [recipe for recipe in recipes if not _load_cached(recipe, unattached, [])]:
+        load(missing[0], unattached)
+
+
+def _load_cached(recipe: Recipe, device: devices.Device, misfits: list[str]) -> tuple[object, str] | None:
+    for entry in lookup.for_call(Inputs(recipe)):
+        if handle := _try(entry, device, misfits):
+            commits.note(entry, recipe)
+            if settings.verbose():
+                messages.say(f"loaded {recipe} from {entry.library}")
+            return handle, entry.library
+    return None
+
+
+def _require_permission_to_build(recipe: Recipe, misfits: list[str]) -> None:
+    if settings.no_build():
+        raise NotBuiltError(messages.not_built(recipe, "JITOPS_NO_BUILD is set", misfits))
+
+
+def _try(entry: Entry, device: devices.Device, misfits: list[str]) -> object | None:
+    backend, built_for = archs.backend_of(device.arch), entry.manifest["toolchain"]["runtime_major"]
+    # CUDA's driver runs what older toolkits built. A HIP runtime has no such promise across major versions.
+    if built_for > device.runtime_major or (backend == "hip" and built_for != device.runtime_major):
+        problem = f"it needs {backend.upper()} {built_for}, and this machine runs {device.runtime_major}"
+    else:
+        # The dynamic linker is the judge of whether the C and C++ runtimes fit.
+        try:
+            return _open(entry.library, device)
+        except OSError as error:
+            problem = str(error)
+    misfits.append(f"{entry.directory} does not fit: {problem}")
+    return None
+
+
+def _open(path: str, device: devices.Device) -> object:
+    backend = archs.backend_of(device.arch) if device.driver else "cpu"
+    return launcher.open_library(
+        os.fsencode(path), backend, device.driver, device.ordinal, device.synchronous
+    )

@@ -1,0 +1,178 @@
+"""Module: the declaration of an op library, and the way to its exports."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jitops.build.recipe import Source, Variant, describe_variant
+from jitops.declaration import Declaration, PerArch, StrPath, Variants, macro_text
+from jitops.library import Library
+
+# The CLI watches this while it runs a user's file, to find modules that no global name refers to.
+observers: list[Callable[[Declaration], None]] = []
+
+
+class Availability(NamedTuple):
+    """True if a module can run. Otherwise false, with the reason."""
+
+    ok: bool
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Module:
+    """An op library. Declaring one reads no file and needs no GPU or compiler.
+
+    Each export is an attribute, whose first call builds the library for its tensors' device or finds it in
+    the cache. `sources`, `flags`, `link_flags` and `code_objects` are each a list, or a dict of lists under
+    "all", "cuda", "hip", "cpu" or an arch. `variants` maps macro names to their values, or lists the allowed
+    combinations; each combination is a library of its own.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sources: PerArch[StrPath | Source],
+        *,
+        include_dirs: Sequence[StrPath] = (),
+        defines: Mapping[str, object] | None = None,
+        flags: PerArch[str] = (),
+        link_flags: PerArch[str] = (),
+        archs: Sequence[str] = ("all",),
+        code_objects: PerArch[StrPath | tuple[str, StrPath]] = (),
+        variants: Variants | None = None,
+    ) -> None:
+        declaration = Declaration(
+            name,
+            sources,
+            include_dirs,
+            defines or {},
+            flags,
+            link_flags,
+            archs,
+            code_objects,
+            {} if variants is None else variants,
+            _declaring_file(),
+        )
+        self._adopt(declaration, {variant: Library(declaration, variant) for variant in declaration.variants})
+        for observe in observers:
+            observe(declaration)
+
+    def _adopt(self, declaration: Declaration, libraries: dict[Variant, Library]) -> None:
+        self._declaration = declaration
+        self._libraries = libraries
+        self._narrowed: dict[Variant, Module] = {}
+
+    @property
+    def name(self) -> str:
+        return self._declaration.name
+
+    @property
+    def variants(self) -> list[dict[str, str]]:
+        return [dict(variant) for variant in self._libraries]
+
+    def variant(self, **choice: object) -> "Module":
+        """This module with one value for each of its variants' macros."""
+        chosen = self._choose(choice)
+        if chosen not in self._narrowed:
+            narrowed = object.__new__(Module)
+            narrowed._adopt(self._declaration, {chosen: self._libraries[chosen]})
+            self._narrowed[chosen] = narrowed
+        return self._narrowed[chosen]
+
+    def build(self, arch: str = "native") -> Path:
+        """Builds the library, unless the cache has it, and returns its path. Loads nothing."""
+        from jitops import devices
+
+        self._only_library()
+        if len(archs := devices.expand_archs([arch])) > 1:
+            raise ValueError(f"{arch!r} means several archs ({', '.join(archs)}): call build_all()")
+        return self.build_all(archs[0])[0]
+
+    def build_all(self, *archs: str) -> list[Path]:
+        """Builds every variant for each arch, in parallel, and returns the libraries' paths."""
+        from jitops import devices
+        from jitops.build import builder
+
+        recipes = [
+            self._declaration.recipe(variant, arch)
+            for arch in devices.expand_archs(archs)
+            for variant in self._libraries
+        ]
+        return [Path(target.result().library) for target in builder.build(recipes)]
+
+    def available(self, device: object = None) -> Availability:
+        """Whether calls on a device will work: by default the current GPU, or the CPU if there is none.
+
+        Never raises. It proves its answer by building one variant, if none is cached.
+        """
+        from jitops import devices, loading
+
+        try:
+            found = devices.named(device)
+            loading.prove_loadable([self._declaration.recipe(v, found.arch) for v in self._libraries], found)
+        except Exception as error:
+            return Availability(False, str(error))
+        return Availability(True)
+
+    def __getitem__(self, export: str) -> Callable[..., Any]:
+        """An export by name, also one that is called like a method of Module."""
+        if not isinstance(export, str):
+            raise TypeError(f"an export's name is a string, not {export!r}")
+        return self._only_library().export(export)
+
+    def __getattr__(self, export: str) -> Callable[..., Any]:
+        if export.startswith("_"):
+            raise AttributeError(export)
+        if len(self._libraries) > 1:
+            raise AttributeError(self._choice_needed())
+        function = self.__dict__[export] = self[export]
+        return function
+
+    def __repr__(self) -> str:
+        variants = [describe_variant(variant) for variant in self._libraries if variant]
+        return f"<jitops.Module {' '.join([self.name, *variants])}>"
+
+    def _choose(self, choice: Mapping[str, object]) -> Variant:
+        macros = self._macros()
+        if choice.keys() != set(macros):
+            raise TypeError(f"a variant of {self.name} is chosen by {macros}, not by {list(choice)}")
+        chosen = tuple((macro, macro_text(choice[macro])) for macro in macros)
+        if chosen not in self._libraries:
+            offered = "; ".join(map(describe_variant, self._libraries))
+            is_dtype = any(type(value).__name__.lower().endswith("dtype") for value in choice.values())
+            raise (TypeError if is_dtype else ValueError)(
+                f"{self.name} does not support {describe_variant(chosen)}. Its variants are {offered}"
+            )
+        return chosen
+
+    def _macros(self) -> list[str]:
+        return [macro for macro, _ in self._declaration.variants[0]]
+
+    def _choice_needed(self) -> str:
+        example = ", ".join(f"{macro}={value!r}" for macro, value in self._declaration.variants[0])
+        return f"module {self.name} has variants: choose one, as in .variant({example}), or call .build_all()"
+
+    def _only_library(self) -> Library:
+        if len(self._libraries) > 1:
+            raise ValueError(self._choice_needed())
+        return next(iter(self._libraries.values()))
+
+
+def load_inline(name: str, source: str, *, language: str = "cu", **options: Any) -> Module:
+    """A Module of source text in "cu", "hip" or "cpp". `options` are Module's, and it is just as lazy."""
+    if not isinstance(source, str):
+        raise TypeError(f"source must be text, not {source!r}: declare a jitops.Module for files")
+    return Module(name, [Source(None, f"{name}.{language}", source.encode())], **options)
+
+
+def _declaring_file() -> str | None:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    path = frame.f_globals.get("__file__")
+    return os.path.abspath(path) if path and path.endswith(".py") else None

@@ -1,0 +1,94 @@
+"""Every environment variable that jitops reads. Each is read when it is needed, never at import."""
+
+import os
+import shlex
+import warnings
+
+
+def _text(name: str) -> str | None:
+    return os.environ.get(name) or None
+
+
+def _path(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _switch(name: str) -> bool:
+    value = os.environ.get(name, "")
+    word = value.strip().lower()
+    if word not in ("", "1", "true", "on", "yes", "0", "false", "off", "no"):
+        warnings.warn(f"{name}={value!r} is ignored: use 1, true, on, yes or their opposites", stacklevel=1)
+    return word in ("1", "true", "on", "yes")
+
+
+def _command(name: str) -> list[str]:
+    text = _text(name) or ""
+    try:
+        return [text] if os.path.isfile(text) else shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"{name}={text!r} is not a command: {error}") from None
+
+
+def cache_dir() -> str:
+    if chosen := _text("JITOPS_CACHE_DIR"):
+        return _path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_dir("jitops")
+
+
+def prebuilt_dirs() -> list[str]:
+    text = _text("JITOPS_PREBUILT") or ""
+    # One directory's own name may hold the separator.
+    return [_path(part) for part in ([text] if os.path.isdir(text) else text.split(os.pathsep)) if part]
+
+
+def no_build() -> bool:
+    return _switch("JITOPS_NO_BUILD")
+
+
+def fallback() -> bool:
+    return _switch("JITOPS_FALLBACK")
+
+
+def verbose() -> bool:
+    return _switch("JITOPS_VERBOSE")
+
+
+def compiler_launcher() -> list[str]:
+    return _command("JITOPS_COMPILER_LAUNCHER")
+
+
+def cxx() -> list[str]:
+    return _command("CXX")
+
+
+def nvcc_host_compiler() -> str | None:
+    return _text("NVCC_CCBIN")
+
+
+def cuda_home() -> str | None:
+    return _path(text) if (text := _text("CUDA_HOME")) else None
+
+
+def rocm_path() -> str | None:
+    return _path(text) if (text := _text("ROCM_PATH")) else None
+
+
+def max_jobs() -> int | None:
+    text = (_text("MAX_JOBS") or "").strip()
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    if text:
+        warnings.warn(f"MAX_JOBS={text!r} is ignored: use a positive whole number", stacklevel=1)
+    return None
+
+
+def compiler_variables(backend: str) -> dict[str, str]:
+    """The variables, of those set, that change what a backend's compiler makes of a source."""
+    names = ["CPATH", "CPLUS_INCLUDE_PATH", "CCC_OVERRIDE_OPTIONS"]
+    if backend == "cuda":
+        names += ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "PTXAS_FLAGS", "CUDAFE_FLAGS"]
+    if backend == "hip":
+        names += ["HIP_DEVICE_LIB_PATH"]
+    return {name: value for name in names if (value := _text(name))}

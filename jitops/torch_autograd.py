@@ -1,0 +1,64 @@
+"""An op's autograd kernel. A gradient is either computed or refused, never dropped."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from jitops.stubs import StubSignature
+
+
+class Autograd:
+    def __init__(self, overload: torch._ops.OpOverload, signature: StubSignature) -> None:
+        self._overload = overload
+        self._signature = signature
+        self._backward: Callable[..., Any] | None = None
+        self._setup_context: Callable[..., None] | None = None
+
+    def register(
+        self, backward: Callable[..., Any], *, setup_context: Callable[..., None] | None = None
+    ) -> None:
+        if self._signature.mutated or not self._signature.result_count:
+            raise TypeError(
+                f"{self._signature.name} can have no backward: it must return tensors, and mutate none"
+            )
+        self._backward, self._setup_context = backward, setup_context
+
+    def kernel(self, *arguments: Any) -> Any:
+        signature = self._signature
+        tensors = [arguments[i] for i in signature.tensors if arguments[i] is not None]
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+            raise NotImplementedError(f"{signature.name} has no forward-mode derivative")
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+            return self._below_autograd(arguments)
+        if signature.mutated:
+            # As torch's own out= functions do.
+            raise RuntimeError(
+                f"{signature.name} writes its arguments and has no backward, but one of them requires grad: "
+                "call it under torch.no_grad(), or detach them"
+            )
+        return self._function.apply(*arguments) if signature.result_count else self._below_autograd(arguments)
+
+    def _below_autograd(self, arguments: tuple[Any, ...]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self._overload(*arguments)
+
+    @cached_property
+    def _function(self) -> type[torch.autograd.Function]:
+        def forward(context: Any, *arguments: Any) -> Any:
+            results = self._below_autograd(arguments)
+            if self._setup_context:
+                self._setup_context(context, arguments, results)
+            return results
+
+        def backward(context: Any, *gradients: torch.Tensor) -> Any:
+            if self._backward is None:
+                raise NotImplementedError(
+                    f"{self._signature.name} has no backward: see its register_autograd()"
+                )
+            return self._backward(context, *gradients)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(self._signature.name, (torch.autograd.Function,), methods)

@@ -1,0 +1,48 @@
+"""What pyproject.toml cannot say: the launcher extension, and the commit stamp of a wheel or sdist."""
+
+import subprocess
+from glob import glob
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
+from setuptools.command.sdist import sdist
+
+
+def stamp_commit(tree: str) -> None:
+    # A build from an sdist has no repository, and inherits the sdist's stamp.
+    if Path(".git").exists():
+        head = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=False)
+        if head.returncode == 0:
+            Path(tree, "jitops", ".jitops-commit").write_text(head.stdout)
+
+
+class StampedBuild(build_py):
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            stamp_commit(self.build_lib)
+
+
+class StampedSdist(sdist):
+    def make_release_tree(self, base_dir: str, files: list[str]) -> None:
+        super().make_release_tree(base_dir, files)
+        stamp_commit(base_dir)
+
+
+launcher = Extension(
+    "jitops._launcher",
+    sources=sorted(glob("csrc/launcher/*.c")),
+    depends=[*sorted(glob("csrc/launcher/*.h")), "csrc/include/jitops/abi.h"],
+    include_dirs=["csrc/include"],
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+    libraries=["dl", "pthread"],
+    py_limited_api=True,
+)
+
+setup(
+    ext_modules=[launcher],
+    cmdclass={"build_py": StampedBuild, "sdist": StampedSdist},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

@@ -1,0 +1,27 @@
+// Stands in for libcuda on a machine with an sm_80 and an sm_90, and reports what it is asked to do.
+#include <stdio.h>
+
+static long current = 0, pushed_over;
+
+int cuInit(int flags) { return 0; }
+int cuDriverGetVersion(int* version) { return *version = DRIVER_VERSION, 0; }
+int cuDeviceGetCount(int* count) { return *count = 2, 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  return *value = attribute == 75 ? 8 + device : attribute == 76 ? 0 : 100, 0;
+}
+int cuDevicePrimaryCtxRetain(long* context, int device) { return *context = device, 0; }
+int cuCtxGetDevice(int* device) { return *device = current, 0; }
+int cuCtxPushCurrent_v2(long context) { return pushed_over = current, current = context, 0; }
+int cuCtxPopCurrent_v2(long* context) { return current = pushed_over, 0; }
+int cuCtxSynchronize(void) { return 0; }
+int cuLibraryLoadData(long* library, const unsigned char* elf) {
+  *library = elf[8] >= 8 ? elf[49] : elf[48];
+  return printf("load sm_%ld\n", *library), 0;
+}
+int cuLibraryGetKernel(long* kernel, long library) { return *kernel = library, 0; }
+int cuKernelSetAttribute(void) { return 0; }
+int cuLaunchKernelEx(void* config, long kernel) {
+  return printf("launch sm_%ld on %ld\n", kernel, current), 0;
+}
+int cuGetErrorString(int status, const char** text) { return 1; }
