@@ -31,5 +31,5 @@ def configure_guard(
     forward_ad: dict[str, Any],
     /,
 ) -> None: ...
-def is_plain(*tensors: object) -> bool:
-    """Whether nothing would be lost by skipping torch's dispatcher for a call with these tensors."""
+def is_plain(required: int, /, *tensors: object) -> bool:
+    """Whether a call with these tensors may skip torch's dispatcher. Those after `required` may be None."""

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 import torch
 from torch.autograd import forward_ad
 
-from jitops.errors import UnusableTensorError
+from jitops.errors import UnusableTensorError  # noqa: F401  (used in _ENTRY)
 from jitops.library import GivenUp
 from jitops.module import Module
 from jitops.native import launcher
@@ -37,16 +37,19 @@ launcher.configure_guard(
 # Compiled once per op, so that it has the stub's own parameters and defaults. A wrapper of *args and **kwargs
 # would bind them by hand on each call, and all ops would share torch.compile's limit on recompiles.
 _ENTRY = """
-def {name}({arguments}):
-    if __compiling():
-        return __overload({arguments})
-    if __is_plain({tensors}):
-        try:
-            return __run({arguments})
-        except __UnusableTensorError:
-            pass
-    return __dispatch({arguments})
+def enclose(__overload, __run, __dispatch):
+    def {name}({arguments}):
+        if _is_compiling():
+            return __overload({arguments})
+        if _is_plain({required}, {tensors}):
+            try:
+                return __run({arguments})
+            except UnusableTensorError:
+                pass
+        return __dispatch({arguments})
+    return {name}
 """
+_is_compiling, _is_plain = torch.compiler.is_dynamo_compiling, launcher.is_plain
 
 
 class Op(Protocol[Parameters, Result]):
@@ -93,16 +96,7 @@ def op(
         overload = _define(
             name or f"{stub.__module__}.{stub.__name__}".removeprefix("jitops.ops."), signature
         )
-        namespace = {
-            "__name__": __name__,
-            "__compiling": torch.compiler.is_dynamo_compiling,
-            "__is_plain": launcher.is_plain,
-            "__overload": overload,
-            "__run": run,
-            "__dispatch": functools.partial(_dispatch, overload, signature),
-            "__UnusableTensorError": UnusableTensorError,
-        }
-        entry = _compile_entry(stub, signature, namespace)
+        entry = _compile_entry(stub, signature, overload, run)
         autograd = Autograd(overload, signature)
         _library.impl(overload, run, "CompositeExplicitAutograd")
         _library.impl(overload, _scalar_is_unknown(overload) if signature.returns_scalar else stub, "Meta")
@@ -184,15 +178,21 @@ def _define(name: str, signature: StubSignature) -> torch._ops.OpOverload:
 
 
 def _compile_entry(
-    stub: Callable[..., Any], signature: StubSignature, namespace: dict[str, Any]
+    stub: Callable[..., Any],
+    signature: StubSignature,
+    overload: torch._ops.OpOverload,
+    run: Callable[..., Any],
 ) -> Callable[..., Any]:
     source = _ENTRY.format(
         name=stub.__name__,
         arguments=", ".join(signature.names),
-        tensors=", ".join(signature.names[index] for index in signature.tensors),
+        required=len(signature.required),
+        tensors=", ".join(signature.names[i] for i in dict.fromkeys(signature.required + signature.tensors)),
     )
-    exec(compile(source, f"<jitops.op {stub.__name__}>", "exec"), namespace)
-    entry = namespace[stub.__name__]
+    # torch.compile looks a function's globals up in its module, so they must be this module's own.
+    defined: dict[str, Any] = {}
+    exec(compile(source, f"<jitops.op {stub.__name__}>", "exec"), globals(), defined)
+    entry = defined["enclose"](overload, run, functools.partial(_dispatch, overload, signature))
     # Not functools.wraps: whoever follows __wrapped__ would call the stub, which computes nothing.
     for attribute in ("__defaults__", "__module__", "__qualname__", "__doc__", "__annotations__"):
         setattr(entry, attribute, getattr(stub, attribute))

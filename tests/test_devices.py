@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+import jitops
 from jitops import archs, devices, settings
 
 from support import DATA, compile_shared
@@ -49,10 +51,6 @@ def test_a_driver_older_than_the_toolkit_is_named(project, tmp_path):
 
 
 def test_two_amd_devices(request, project):
-    import torch
-
-    import jitops
-
     arch = request.config.getoption("--host-arch")
     try:
         devices.send_host_tensors_to(arch, 1)

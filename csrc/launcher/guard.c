@@ -23,7 +23,7 @@ PyObject* configure_guard(PyObject* module, PyObject* arguments) {
 }
 
 // Returns 1 if it does, 0 if not, or -1 with an exception set.
-static int needs_dispatcher(PyObject* const* tensors, Py_ssize_t count) {
+static int needs_dispatcher(PyObject* const* tensors, Py_ssize_t count, Py_ssize_t required) {
   int needed = 0;
   for (Py_ssize_t i = 0, probes = PyTuple_Size(torch.probes); i < probes && !needed; ++i)
     needed = take_truth(PyObject_CallNoArgs(PyTuple_GetItem(torch.probes, i)));
@@ -34,14 +34,14 @@ static int needs_dispatcher(PyObject* const* tensors, Py_ssize_t count) {
   if (recording < 0) return -1;
   for (Py_ssize_t i = 0; i < count && !needed; ++i) {
     PyObject *tensor = tensors[i], *type = (PyObject*)Py_TYPE(tensor);
-    if (tensor == Py_None) continue;
+    if (tensor == Py_None && i >= required) continue;
     if (type != torch.tensor_type && type != torch.parameter_type) return 1;
     if (recording) needed = take_truth(PyObject_GetAttr(tensor, torch.requires_grad_name));
   }
   return needed;
 }
 
-PyObject* is_plain(PyObject* module, PyObject* const* tensors, Py_ssize_t count) {
-  int needed = needs_dispatcher(tensors, count);
+PyObject* is_plain(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
+  int needed = count ? needs_dispatcher(arguments + 1, count - 1, PyLong_AsSsize_t(arguments[0])) : 1;
   return needed < 0 ? NULL : PyBool_FromLong(!needed);
 }

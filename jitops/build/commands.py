@@ -74,8 +74,20 @@ def compile_command(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[st
         *includes,
         *(word for prelude in preludes for word in ("-include", prelude)),
         *recipe.flags,
-        *("-MMD", "-MF", unit.depfile, unit.copy, "-o", unit.output),
+        *_depfile_flags(recipe.backend, unit),
+        *(unit.copy, "-o", unit.output),
     ]
+
+
+def _depfile_flags(backend: str, unit: Unit) -> list[str]:
+    usual = ["-MMD", "-MF", unit.depfile]
+    if backend != "hip" or not unit.code_object:
+        return usual
+    # clang's driver ignores those when it compiles for the device alone, but ccache needs to see them.
+    direct = (
+        word for flag in ("-dependency-file", unit.depfile, "-MT", unit.output) for word in ("-Xclang", flag)
+    )
+    return [*usual, *direct, "-Wno-unused-command-line-argument"]
 
 
 def link_command(inputs: Inputs, toolchain: Toolchain, objects: list[str], output: str) -> list[str]:

@@ -22,7 +22,8 @@ _UNKNOWN_ARCH = re.compile(r"Unsupported gpu architecture|unsupported HIP gpu ar
 _FIRST_ERROR = re.compile(
     r"\b(error|fatal)\b *(#[\w-]+)?:|undefined (reference|symbol)|multiple definition", re.I
 )
-_QUOTED_SOURCE = re.compile(r"^( +\d* *\||  ).*", re.MULTILINE)
+# Quoted source, and diagnostics about it, may hold any words at all.
+_ABOUT_SOURCE = re.compile(r"^(  | +\d* *\||.*:\d+(:\d+)?: (error|warning|note)).*", re.MULTILINE)
 
 
 def unwritable(recipe: Recipe, directory: str, error: OSError, variable: str) -> BuildError:
@@ -40,7 +41,7 @@ def explain(workspace: Workspace, raw_log: str, cache: str) -> Error:
     # nvcc's file(line) as the file:line that editors follow.
     log = re.sub(r"^(\S.*?)\((\d+)\): ", r"\1:\2: ", log, flags=re.MULTILINE)
     lines = [line for line in log.splitlines() if not line.startswith("$ ")]
-    reported = _QUOTED_SOURCE.sub("", "\n".join(lines))
+    reported = _ABOUT_SOURCE.sub("", "\n".join(lines))
     see_log = _save(log, layout.housekeeping(cache, recipe.arch, "logs", f"{workspace.inputs.key}.log"))
 
     # Some of nvcc's stages fail on a full disk without saying why.

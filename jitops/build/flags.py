@@ -10,7 +10,8 @@ def nvcc_target(arch: str) -> str:
     # A library serves one exact arch, so it may as well use that arch's own instructions, such as wgmma.
     number = archs.sm_number(arch)
     name = f"{number}a" if number >= 90 else number
-    return f"-gencode=arch=compute_{name},code=sm_{name}"
+    # Spelt out, since ccache takes -gencode for a debug option, and then never hits in another directory.
+    return f"--generate-code=arch=compute_{name},code=sm_{name}"
 
 
 def target_macros(arch: str) -> list[str]:

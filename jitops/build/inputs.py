@@ -1,5 +1,6 @@
 """The inputs of a library, and their digest. It depends on no time stamp and no absolute path."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -115,9 +116,13 @@ class Inputs:
 
     def _read(self, path: str) -> tuple[File, bytes]:
         try:
-            return read(path)
+            file, content = read(path)
         except OSError as error:
             raise BuildError(f"cannot build {self.recipe}: cannot read {path}: {error.strerror}") from None
+        # A compiler would answer with pages of stray characters.
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise BuildError(f"cannot build {self.recipe}: {path} is UTF-16 text: save it as UTF-8")
+        return file, content
 
     def _add_unit(self, unit: Source) -> None:
         if unit.text is None:

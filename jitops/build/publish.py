@@ -66,10 +66,11 @@ def publish(
             destination += "-1"
         except OSError as error:
             problem = error
-            if os.path.lexists(destination) and error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
-                destination += "-1"  # someone's that cannot be read
-            elif error.errno not in _PASSING:
+            if error.errno in _PASSING:
+                continue
+            if not os.path.lexists(destination):
                 break
+            destination += "-1"  # someone's that cannot be read
     raise problem
 
 

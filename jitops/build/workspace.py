@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jitops.build import commands, embedding, inputs
 from jitops.build.commands import Unit
 from jitops.build.inputs import File, Inputs
-from jitops.build.recipe import BINARY_SUFFIXES, Source
+from jitops.build.recipe import BINARY_SUFFIXES, SOURCE_SUFFIXES, Source
 from jitops.build.toolchains import Toolchain
 from jitops.errors import BuildError
 
@@ -49,8 +49,6 @@ class Workspace:
         problem = embedding.suffix_problem(source.suffix, arch)
         if not problem and binary:
             problem = embedding.image_problem(content, arch)
-        if not problem and not binary and b"\0" in content.rstrip(b"\0"):
-            problem = "it holds NUL bytes, as UTF-16 text does: save it as UTF-8"
         if problem:
             raise BuildError(f"cannot build {self.inputs.recipe} from {source.path}: {problem}")
         # Alone in its directory, so that a quoted include finds nothing beside it and goes on to the root.
@@ -79,7 +77,14 @@ class Workspace:
 
     def unscanned(self) -> list[str]:
         """The labels of the files that the compiler read and the scan missed."""
-        labels = [label for unit in self.units for label in _dependencies(self.directory / unit.depfile)]
+        depfiles = [
+            self.directory / unit.depfile for unit in self.units if unit.source.suffix in SOURCE_SUFFIXES
+        ]
+        if not all(depfile.exists() for depfile in depfiles):
+            raise BuildError(
+                f"cannot build {self.inputs.recipe}: the compiler ignored -MMD, so its headers are unknown"
+            )
+        labels = [label for depfile in depfiles for label in _dependencies(depfile)]
         own = {commands.DEFINES_HEADER, *(unit.copy for unit in self.units)}
         return self.inputs.unscanned(label for label in labels if label not in own)
 
@@ -107,8 +112,6 @@ class Workspace:
 
 
 def _dependencies(depfile: Path) -> list[str]:
-    if not depfile.exists():  # assembly and ready objects have none
-        return []
     text = os.fsdecode(depfile.read_bytes()).replace("\\\n", " ")
     words = re.findall(r"(?:\\[ \t]|[^ \t\n])+", text.partition(":")[2])
     return [re.sub(r"\\([ \t#:])|\$(\$)", r"\1\2", word).removeprefix("./") for word in words]

@@ -10,7 +10,16 @@ import pytest
 import jitops
 from jitops.build import entry
 
-from support import CALL, GPU_ARCHS, SOURCE, Project, make_read_only, obey_permissions, snapshot
+from support import (
+    CALL,
+    GPU_ARCHS,
+    SOURCE,
+    Project,
+    compile_shared,
+    make_read_only,
+    obey_permissions,
+    snapshot,
+)
 
 NO_TOOLS = {"PATH": "/nowhere", "CXX": None}
 
@@ -134,7 +143,7 @@ def test_a_read_only_home_and_package(project, tmp_path):
 
 def test_a_prebuilt_cache_is_searched_first_and_never_written(project, tmp_path):
     project.commit()
-    project.cli("build", "ops.py", "--arch", "cpu", env=project.compiler(version="the build machine's"))
+    project.cli("build", "ops.py", "--arch", "cpu", env=project.compiler(version="elsewhere"))
     prebuilt = project.cache.rename(tmp_path / "pre:built")
     before = snapshot(prebuilt)
     project.commit()
@@ -149,8 +158,6 @@ def test_a_prebuilt_cache_is_searched_first_and_never_written(project, tmp_path)
 
 def test_a_prebuilt_library_that_does_not_fit_is_passed_over(project, tmp_path):
     (tmp_path / "future.c").write_text("int future;")
-    from support import compile_shared
-
     needed = compile_shared(tmp_path / "future.c", tmp_path / "libfuture.so")
     project.cli("build", "ops.py", "--arch=cpu", env={"CXX": f"g++ -Wl,--no-as-needed -L{tmp_path} -lfuture"})
     needed.unlink()

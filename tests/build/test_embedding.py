@@ -7,6 +7,7 @@ import torch
 import jitops
 from jitops import archs, devices
 from jitops.build import toolchains
+from jitops.build.embedding import image_problem
 
 from support import DATA, on
 
@@ -59,8 +60,6 @@ def test_a_kernel_launches_after_its_files_are_gone(project, device, kind):
     ],
 )
 def test_sources_become_machine_code_in_the_library(project, arch, name):
-    from jitops.build.embedding import image_problem
-
     library = declare(DATA / name).build(arch).read_bytes()
     assert image_problem(library[library.index(b"\x7fELF", 1) :], arch) is None
 

@@ -114,12 +114,16 @@ def test_a_computed_include_counts(project, tmp_path):
 
 
 @pytest.mark.parametrize("arch", GPU_ARCHS)
-def test_a_computed_include_counts_for_gpu_compilers(project, arch):
-    source = project.write("op.cu", COMPUTED)
+@pytest.mark.parametrize("role", ["sources", "code_objects"])
+def test_a_computed_include_counts_for_gpu_compilers(project, arch, role):
+    source = project.write(
+        "op.cu", COMPUTED if role == "sources" else COMPUTED.split("int answer")[0].partition("\n")[2]
+    )
+    files = {"sources": [project.write("empty.cpp", "")], role: [source]}
     libraries = []
     for value in (1, 2, 1):
         project.write("odd $name é.h", f"#define ANSWER {value}\n")
-        libraries.append(jitops.Module("computed", [source]).build(arch))
+        libraries.append(jitops.Module("computed", **files).build(arch))
     assert libraries[0] == libraries[2] != libraries[1]
 
 

@@ -14,9 +14,11 @@
 struct CUstream_st;
 struct ihipStream_t;
 
+// Not a static of the function below: it would be as visible, and all libraries of a process would share it.
+inline JitopsLibrary jitops_this_library{JITOPS_ABI_VERSION, nullptr};
+
 extern "C" inline __attribute__((used, visibility("default"))) JitopsLibrary* jitops_library() {
-  static JitopsLibrary library{JITOPS_ABI_VERSION, nullptr};
-  return &library;
+  return &jitops_this_library;
 }
 
 namespace jitops {

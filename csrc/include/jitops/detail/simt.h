@@ -5,7 +5,12 @@
 #include <math.h>
 #include <stdint.h>
 
+// A code object's kernels are found by name. Others stay hidden, and so do their __shared__ arrays.
+#if defined(JITOPS_CODE_OBJECT)
 #define __global__ __attribute__((visibility("default")))
+#else
+#define __global__
+#endif
 #define __device__
 #define __host__
 #define __forceinline__ inline __attribute__((always_inline))

@@ -1,0 +1,109 @@
+import re
+
+import pytest
+
+import jitops
+from jitops import devices
+from jitops.cli import main, registry
+
+from support import CALL, SOURCE, on
+
+
+@pytest.mark.parametrize("arch", [on("hip", "gfx950")])
+def test_all_builds_every_variant_of_every_shipped_module(project, arch):
+    result = project.cli("build", "--all", "--arch", arch)
+    variants = sorted((d.name, str(dict(variant))) for d in registry.shipped() for variant in d.variants)
+    records = project.listing()
+    assert sorted((record["module"], str(record["variant"])) for record in records) == variants
+    assert all(record["arch"] == arch and record["current"] for record in records)
+    assert f"[{len(variants)}/{len(variants)}] built" in result.stdout
+    again = project.cli("build", "--all", "--arch", arch)
+    assert again.stdout.startswith(f"0 built, {len(variants)} up to date") and not again.compiled
+
+
+@pytest.mark.parametrize("arch", [*(on("cuda", f"sm_{n}") for n in (80, 90, 100)), on("hip", "gfx942")])
+def test_a_sample_of_each_shipped_module_builds_for_other_archs(arch):
+    modules = [value for value in vars(registry.modules).values() if isinstance(value, jitops.Module)]
+    assert modules
+    for module in modules:
+        assert b"jitops_object_" in module.variant(**module.variants[0]).build(arch).read_bytes()
+
+
+def test_files_with_several_modules_and_archs(project):
+    project.write(
+        "ops.py",
+        """
+import jitops
+def make(): return jitops.load_inline("hidden", "", language="cpp", archs=["cpu_wave64"])
+make()
+kernels = jitops.Module("demo", ["op.cpp"], variants={"N": [1, 2]})
+if __name__ == "__main__": raise SystemExit("ran as a script")
+""",
+    )
+    result = project.cli("build", "ops.py", "--arch", "cpu;CPU", "--arch", "cpu,cpu_wave64", "-j", 2)
+    assert [(record["module"], record["arch"]) for record in project.listing()] == [
+        *[("demo", "cpu")] * 2,
+        *[("demo", "cpu_wave64")] * 2,
+        ("hidden", "cpu_wave64"),
+    ]
+    assert result.stderr.count("compiling") == 1
+
+
+def test_a_file_in_a_package_may_import_relatively(project):
+    project.write("package/__init__.py", "NAME = 'packaged'")
+    project.write(
+        "package/ops.py", "import jitops; from . import NAME; kernels = jitops.Module(NAME, ['op.cpp'])"
+    )
+    project.cli("build", "package/ops.py", "--arch", "cpu")
+    assert [record["module"] for record in project.listing()] == ["packaged"]
+
+
+def test_what_succeeds_is_published_though_another_fails(project):
+    project.write("op.cpp", SOURCE + "static_assert(N != 2);\n")
+    project.declare("variants={'N': [1, 2, 3]}")
+    result = project.cli("build", "ops.py", "--arch", "cpu", succeeds=False)
+    assert "op.cpp:5" in result.stderr and "2 built, 0 up to date, 1 failed" in result.stdout
+    assert sorted(record["variant"]["N"] for record in project.listing()) == ["1", "3"]
+
+
+def test_entry_points_add_other_packages_modules(project):
+    project.write("demo-1.0.dist-info/METADATA", "Name: demo\nVersion: 1.0\n")
+    project.write(
+        "demo-1.0.dist-info/entry_points.txt", "[jitops.modules]\ndemo = ops:kernels\nbroken = absent\n"
+    )
+    only_installed = "from jitops.cli import main, registry; registry.shipped = list; print(main({}))"
+    result = project.run(only_installed.format(["build", "--all", "--arch", "cpu"]))
+    assert result.answer == 1 and "cannot load the entry point broken" in result.stderr
+    assert project.run(CALL).outcome == (1, "hit")
+    assert "0 built, 1 up to date" in project.cli("build", "demo", "--arch", "cpu").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["build", "--arch", "cpu"], "or pass --all"),
+        (["build", "--all", "--arch", "gxf950"], "'gxf950' is not an arch"),
+        (["build", "nothing", "--arch", "cpu"], "no module is called 'nothing': pass one of .*rmsnorm"),
+        (["build", "absent.py", "--arch", "cpu"], "there is no file absent.py"),
+        (["build", "empty.py", "--arch", "cpu"], "declares no jitops.Module"),
+        (["build", "raises.py", "--arch", "cpu"], "raises.py:2: ZeroDivisionError"),
+        (["build", "ops.py", "--arch", "cpu"], "does not support cpu"),
+        (["clean", "../x"], "is not a module name"),
+        (["clean", "--commit", "nothing"], "is not a commit"),
+        (["check", "nothing"], "is not a shipped module"),
+    ],
+)
+def test_bad_requests_are_explained(project, monkeypatch, capsys, arguments, message):
+    project.write("empty.py", "")
+    project.write("raises.py", "\n1 / 0")
+    project.declare("archs=['hip']")
+    monkeypatch.chdir(project.root)
+    assert main(arguments) != 0
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_no_gpu_and_no_arch(project):
+    if devices._kfd_archs():
+        pytest.skip("an AMD GPU cannot be hidden")
+    result = project.cli("build", "--all", env={"CUDA_VISIBLE_DEVICES": ""}, succeeds=False)
+    assert "no GPU is visible" in result.stderr and "pass --arch" in result.stderr

@@ -1,0 +1,43 @@
+"""The wheel, built from an sdist of a fresh repository, works away from any checkout."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from support import REPOSITORY, Project
+
+
+def test_the_wheel_runs_the_main_job(tmp_path):
+    source = Project(tmp_path / "source", tmp_path / "cache")
+    for name in ("jitops", "csrc"):
+        shutil.copytree(
+            REPOSITORY / name, source.root / name, ignore=shutil.ignore_patterns("*.so", "__pycache__")
+        )
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(REPOSITORY / name, source.root)
+    commit = source.commit()
+
+    def build(kind, directory):
+        code = f"from setuptools import build_meta; build_meta.build_{kind}({str(tmp_path / kind)!r})"
+        subprocess.run([sys.executable, "-c", code], cwd=directory, check=True, capture_output=True)
+        return next((tmp_path / kind).iterdir())
+
+    subprocess.run(["tar", "xf", build("sdist", source.root)], cwd=tmp_path, check=True)
+    wheel = build("wheel", next(tmp_path.glob("jitops-*")))
+    assert "-cp310-abi3-" in wheel.name
+    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site-packages")
+    # Any bound could make pip replace a user's own build of torch.
+    assert "Requires-Dist: torch\n" in next(site.glob("*.dist-info/METADATA")).read_text()
+
+    user = Project(tmp_path / "user", source.cache)
+    code = f"""
+import torch, jitops, jitops.paths
+assert jitops.paths.CSRC.startswith({str(site)!r})
+x = torch.randn(4, 8192, dtype=torch.bfloat16)
+y = jitops.rms_norm(x, torch.ones_like(x[0]), 1e-6)
+torch.testing.assert_close(y, torch.rms_norm(x, [8192], eps=1e-6))
+"""
+    assert [user.run(code, env={"PYTHONPATH": site}).compiled for _ in range(2)] == [True, False]
+    assert [record["commits"] for record in user.listing(env={"PYTHONPATH": site})] == [[commit]]
+    user.cli("new", "gain", env={"PYTHONPATH": site})

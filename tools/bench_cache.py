@@ -1,0 +1,78 @@
+"""How the cache scales: hits, `list` and `clean` against its size, and `build --all` against the cores."""
+
+import argparse
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jitops
+from jitops.build import commits, publish, toolchains
+from jitops.build.inputs import Inputs
+
+SOURCE = "#include <jitops/op.h>\nint answer() { return 1; }\nJITOPS_EXPORT(answer);\n"
+HIT = """
+import sys, time
+started = time.perf_counter()
+import jitops
+jitops.Module("demo", [sys.argv[1]], defines={"N": 0}).answer()
+print(time.perf_counter() - started)
+"""
+SIZES = (5, 500, 5000)
+
+
+def fill(cache: Path, source: Path, size: int) -> None:
+    """Entries of one module, the worst case for a lookup. Only the first is really compiled."""
+    os.environ["JITOPS_CACHE_DIR"] = str(cache)
+    library = jitops.Module("demo", [source], defines={"N": 0}).build("cpu").read_bytes()
+    for serial in range(1, size):
+        recipe = jitops.Module("demo", [source], defines={"N": serial})._declaration.recipe((), "cpu")
+        entry = publish.publish(str(cache), Inputs(recipe), toolchains.find("cpu"), {}, library)
+        record = Path(commits.record_path(entry.directory, f"{serial // 10:040x}"))
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.touch()
+
+
+def python(cache: Path, *arguments: str) -> str:
+    environment = {**os.environ, "JITOPS_CACHE_DIR": str(cache)}
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment, check=True, capture_output=True, text=True
+    ).stdout
+
+
+def command_seconds(cache: Path, *arguments: str) -> float:
+    started = time.perf_counter()
+    python(cache, "-m", "jitops", *arguments)
+    return time.perf_counter() - started
+
+
+def main(archs: str, scratch: Path) -> None:
+    source = scratch / "demo.cpp"
+    source.write_text(SOURCE)
+    caches = {size: scratch / str(size) for size in SIZES}
+    for size, cache in caches.items():
+        fill(cache, source, size)
+    hits = [[float(python(cache, "-c", HIT, str(source))) for cache in caches.values()] for _ in range(15)]
+    print(f"{'entries':>8}{'import + hit':>14}{'list':>9}{'clean':>9}")
+    for (size, cache), times in zip(caches.items(), zip(*hits, strict=True), strict=True):
+        listing, cleaning = command_seconds(cache, "list"), command_seconds(cache, "clean")
+        print(f"{size:8}{statistics.median(times) * 1e3:11.1f} ms{listing:7.2f} s{cleaning:7.2f} s")
+
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    cold = command_seconds(scratch / "all", "build", "--all", "--arch", archs)
+    busy = (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) / cold
+    libraries = len(list(scratch.glob("all/*/*/*/*.so")))
+    print(f"build --all --arch {archs}: {libraries} libraries in {cold:.1f} s,", end=" ")
+    print(f"{busy:.1f} of {len(os.sched_getaffinity(0))} cores busy;", end=" ")
+    print(f"again {command_seconds(scratch / 'all', 'build', '--all', '--arch', archs):.2f} s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", default="native", help="for `build --all`")
+    with tempfile.TemporaryDirectory() as directory:
+        main(parser.parse_args().arch, Path(directory))

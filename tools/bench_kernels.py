@@ -1,0 +1,32 @@
+"""Kernel times of the shipped ops on this GPU, beside the peers that are installed."""
+
+import argparse
+
+import torch
+from kernel_cases import GROUPS
+from kernel_timing import microseconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "groups", nargs="*", metavar="GROUP", help=f"some of {', '.join(GROUPS)} (default: all)"
+    )
+    groups = parser.parse_args().groups or list(GROUPS)
+    if unknown := set(groups) - set(GROUPS):
+        parser.error(f"no group is called {unknown.pop()}")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in us")
+    print(f"{'':36}{'jitops':>8}{'TB/s':>6}{'/ best':>8}  peers")
+    for group in groups:
+        for case in GROUPS[group]():
+            peers = microseconds(case)
+            ours = peers.pop("jitops")
+            listed = ", ".join(f"{name} {time:.2f}" for name, time in peers.items())
+            ratio = ours / min(peers.values())
+            print(
+                f"{case.name:36}{ours:8.2f}{case.bytes / ours / 1e6:6.2f}{ratio:8.2f}  {listed}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

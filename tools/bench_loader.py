@@ -1,0 +1,147 @@
+"""Cold build, warm load and call time on an NVIDIA GPU, beside the peers that are installed.
+
+Each first call is timed in a new process in which torch and CUDA are already up, from before the loader's
+import until the result is on the GPU.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable
+from importlib import import_module, util
+from pathlib import Path
+from typing import Any
+
+import torch
+
+SOURCES = Path(__file__).parent / "scale"
+CACHE_VARIABLES = ("JITOPS_CACHE_DIR", "TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
+
+
+def with_jitops() -> Any:
+    return import_module("jitops").Module("scale", [SOURCES / "with_jitops.cu"]).scale
+
+
+def with_tvm_ffi() -> Any:
+    return import_module("tvm_ffi.cpp").load("scale", cuda_files=[str(SOURCES / "with_tvm_ffi.cu")]).scale
+
+
+def with_torch() -> Any:
+    return import_module("torch.utils.cpp_extension").load("scale", [str(SOURCES / "with_torch.cu")]).scale
+
+
+def with_triton() -> Any:
+    return import_module("scale.with_triton").scale
+
+
+# Each loader's name, the package that it needs, and what gives its scale(out, x, factor).
+LOADERS: dict[str, tuple[str, Callable[[], Any]]] = {
+    "jitops": ("jitops", with_jitops),
+    "tvm-ffi": ("tvm_ffi", with_tvm_ffi),
+    "Triton": ("triton", with_triton),
+    "cpp_extension": ("torch", with_torch),
+}
+
+
+def first_call(name: str) -> float:
+    x = torch.randn(4096, 8192, device="cuda", dtype=torch.bfloat16)
+    weight, small = torch.ones_like(x[0]), torch.ones(1024, device="cuda")
+    torch.empty_like(x)
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    if name == "jitops.rms_norm":
+        import_module("jitops").rms_norm(x, weight, 1e-6)
+    else:
+        LOADERS[name][1]()(small, small, 2.0)
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - started
+    assert name == "jitops.rms_norm" or small[0] == 2
+    return seconds
+
+
+def in_new_process(name: str, cache: Path) -> float:
+    environment = {**os.environ, **dict.fromkeys(CACHE_VARIABLES, str(cache))}
+    result = subprocess.run(
+        [sys.executable, __file__, "--child", name], env=environment, capture_output=True, text=True
+    )
+    if result.returncode:
+        sys.exit(result.stderr)
+    return float(result.stdout.split()[-1])
+
+
+def nvcc(*arguments: str | Path) -> float:
+    major, minor = torch.cuda.get_device_capability()
+    started = time.perf_counter()
+    subprocess.run(
+        ["nvcc", "-O3", f"-arch=sm_{major}{minor}", "-shared", "-Xcompiler=-fPIC", *arguments], check=True
+    )
+    return time.perf_counter() - started
+
+
+def bare_launcher(directory: Path) -> Any:
+    includes = [f"-I{sysconfig.get_paths()['include']}", f"-I{Path(torch.__file__).parent / 'include'}"]
+    nvcc(*includes, SOURCES / "bare.cu", SOURCES / "bare_launcher.cpp", "-o", directory / "bare_launcher.so")
+    sys.path.append(str(directory))
+    return import_module("bare_launcher").scale
+
+
+def call_times(calls: dict[str, tuple[Any, ...]]) -> dict[str, float]:
+    """The median over interleaved bursts, each too short to fill the GPU's queue."""
+    burst = 300
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(100):
+        for name, (function, *listed) in calls.items():
+            arguments = tuple(listed)
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+            for _ in range(burst):
+                function(*arguments)
+            samples[name].append((time.perf_counter() - started) / burst)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def main(loaders: list[str], repeats: int, scratch: Path) -> None:
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n{'':20}{'cold':>9}{'warm':>12}")
+    bare = [nvcc(SOURCES / "bare.cu", "-o", scratch / "bare.so") for _ in range(repeats)]
+    print(f"{'bare nvcc':20}{statistics.median(bare):7.2f} s")
+    for name in ["jitops.rms_norm", *loaders]:
+        builds = repeats if name.startswith("jitops") else 1
+        cold = [in_new_process(name, scratch / (f"{name}-{i}" if i else "shared")) for i in range(builds)]
+        warm = [in_new_process(name, scratch / "shared") for _ in range(repeats)]
+        print(f"{name:20}{statistics.median(cold):7.2f} s{statistics.median(warm) * 1e3:9.1f} ms", flush=True)
+
+    os.environ.update(dict.fromkeys(CACHE_VARIABLES, str(scratch / "shared")))
+    out, small = torch.ones(2, 1024, device="cuda")
+    x, weight = torch.randn(2, 4096, device="cuda", dtype=torch.bfloat16)
+    calls = {
+        "bare C launcher": (bare_launcher(scratch), out, small, 2.0),
+        **{name: (LOADERS[name][1](), out, small, 2.0) for name in loaders},
+        "jitops.rms_norm": (import_module("jitops").rms_norm, x[None], weight, 1e-6),
+        "F.rms_norm": (torch.nn.functional.rms_norm, x[None], (4096,), weight, 1e-6),
+    }
+    print(f"\n{'':20}{'one call':>10}")
+    for name, seconds in call_times(calls).items():
+        print(f"{name:20}{seconds * 1e6:7.2f} us")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--skip", nargs="*", default=[], choices=list(LOADERS), help="cpp_extension takes a minute"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        print(first_call(options.child))
+        sys.exit()
+    chosen = [
+        name for name, (package, _) in LOADERS.items() if name not in options.skip and util.find_spec(package)
+    ]
+    with tempfile.TemporaryDirectory() as directory:
+        main(chosen, options.repeats, Path(directory))

@@ -1,0 +1,50 @@
+"""Kernel time by graph replay, over inputs and outputs that rotate through more memory than the L2 holds."""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+_ROTATED_BYTES = 400e6
+_MAX_SETS = 200
+_MIN_CALLS = 6
+_ROUNDS = 15
+
+
+class Case(NamedTuple):
+    name: str
+    bytes: int  # the least that the op must read and write
+    make_inputs: Callable[[], tuple[Any, ...]]
+    contenders: dict[str, Callable[..., Any]]  # each takes the inputs; jitops comes first
+
+
+def _capture(function: Callable[..., Any], sets: list[tuple[Any, ...]], calls: int) -> torch.cuda.CUDAGraph:
+    for _ in range(3):
+        function(*sets[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [None] * len(sets)  # kept, or every call would write to the same memory
+        for call in range(calls):
+            results[call % len(sets)] = None
+            results[call % len(sets)] = function(*sets[call % len(sets)])
+    return graph
+
+
+def microseconds(case: Case) -> dict[str, float]:
+    """Each contender's median over rounds in which they take turns."""
+    sets = [case.make_inputs() for _ in range(min(math.ceil(_ROTATED_BYTES / case.bytes), _MAX_SETS))]
+    calls = len(sets) * math.ceil(_MIN_CALLS / len(sets))
+    graphs = {name: _capture(function, sets, calls) for name, function in case.contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(_ROUNDS):
+        for name, graph in graphs.items():
+            graph.replay()  # keeps the GPU busy while the timed replay is queued
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) * 1e3 / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}
