@@ -241,7 +241,7 @@ def test_one_source_builds_for_every_gpu(arch):
 def test_import_declaration_and_building_need_no_torch_or_gpu(project):
     project.run("""
 import os, sys
-import jitops, jitops.ops.modules
+import jitops, jitops.ops.declarations.rmsnorm
 jitops.Module("nothing", ["/no/such/file.cu"]).export
 assert not os.path.exists(os.environ["JITOPS_CACHE_DIR"])
 from jitops.cli import main

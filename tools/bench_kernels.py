@@ -1,10 +1,18 @@
 """Kernel times of the shipped ops on this GPU, beside the peers that are installed."""
 
 import argparse
+import pkgutil
+from importlib import import_module
 
+import cases
 import torch
-from kernel_cases import GROUPS
 from kernel_timing import microseconds
+
+GROUPS = {
+    name: group
+    for file in pkgutil.iter_modules(cases.__path__)
+    for name, group in import_module(f"cases.{file.name}").GROUPS.items()
+}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Many processes build, load, edit, kill and clean on one cache. Exits 1 on a wrong result, a hang or a crash.
+"""Many processes build, load, edit, kill and clean on one cache. Exits 1 on a wrong result, hang or crash.
 
 Each module's header holds a number that only grows. A call is right if it returns a number that the header
 held at some time during the call.

@@ -41,9 +41,6 @@ JITOPS_DEVICE Vector<float, Width> normalise(const NormParams& p, Vector<float, 
   return h;
 }
 
-#ifndef EARLY
-#define EARLY 1
-#endif
 // Each thread keeps `Count` vectors in registers, so memory is read once, with all loads in flight together.
 template <int Count, bool Add>
 JITOPS_DEVICE void norm_held(const NormParams& p) {
@@ -55,7 +52,9 @@ JITOPS_DEVICE void norm_held(const NormParams& p) {
   await_previous_kernel();
   Vector<Packed<Element>, Count> input = share.read(input_row), residual, weight;
   if (Add) residual = share.read(residual_row);
-  if (Count <= EARLY) weight = share.read(weight_row);
+  // Loaded early, the weight costs no second round trip, but takes registers.
+  constexpr bool kEarlyWeight = Count <= 2;
+  if (kEarlyWeight) weight = share.read(weight_row);
 
   Vector<float, kWidest> h[Count];
   float squares = 0;
@@ -66,7 +65,7 @@ JITOPS_DEVICE void norm_held(const NormParams& p) {
     squares += share.valid[i] ? sum_of_squares(h[i]) : 0;
   }
   const float scale = inverse_rms(p, squares);
-  if (Count > EARLY) weight = share.read(weight_row);
+  if (!kEarlyWeight) weight = share.read(weight_row);
   JITOPS_UNROLL
   for (int i = 0; i < Count; ++i)
     if (share.valid[i]) out.write(share.column[i], normalise(p, h[i], scale, weight[i]));
@@ -103,10 +102,8 @@ JITOPS_DEVICE void norm_streamed(const NormParams& p) {
 #define KERNEL(name, ...) \
   extern "C" __global__ void __launch_bounds__(1024) name(NormParams p) { __VA_ARGS__(p); }
 
-KERNEL(norm_held_1, norm_held<1, false>)
 KERNEL(norm_held_2, norm_held<2, false>)
 KERNEL(norm_held_4, norm_held<4, false>)
-KERNEL(add_norm_held_1, norm_held<1, true>)
 KERNEL(add_norm_held_2, norm_held<2, true>)
 KERNEL(add_norm_held_4, norm_held<4, true>)
 KERNEL(norm_streamed, norm_streamed<kWidest>)

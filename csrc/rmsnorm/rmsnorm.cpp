@@ -1,6 +1,4 @@
 // rmsnorm's exports: they check their arguments and choose a kernel.
-#include <stdlib.h>
-
 #include "../common/rows_host.h"
 #include "params.h"
 
@@ -13,11 +11,9 @@ using NormKernel = jitops::Kernel<NormParams>;
 
 constexpr int kWidest = 16 / sizeof(Element);
 
-// By whether they add a residual, then by the log of the vectors that a thread holds.
-NormKernel held[2][3] = {
-    {{"forward", "norm_held_1"}, {"forward", "norm_held_2"}, {"forward", "norm_held_4"}},
-    {{"forward", "add_norm_held_1"}, {"forward", "add_norm_held_2"}, {"forward", "add_norm_held_4"}},
-};
+// By whether they add a residual.
+NormKernel held_2[] = {{"forward", "norm_held_2"}, {"forward", "add_norm_held_2"}};
+NormKernel held_4[] = {{"forward", "norm_held_4"}, {"forward", "add_norm_held_4"}};
 NormKernel streamed{"forward", "norm_streamed"}, strided{"forward", "norm_strided"};
 
 struct Plan {
@@ -29,10 +25,10 @@ Plan plan(int64_t rows, int64_t width, bool vectorised, bool add) {
   if (!vectorised) return {strided, rows::block_for(rows::ceil_div(width, 4))};
   int64_t vectors = width / kWidest;
   if (vectors > 4 * 1024) return {streamed, rows::block_for(1024)};
-  int log_held = 1;
-  if (getenv("HELD")) log_held = atoi(getenv("HELD"));
-  while (vectors > 1024 << log_held) ++log_held;
-  return {held[add][log_held], rows::block_for(rows::ceil_div(vectors, 1 << log_held))};
+  // With the add, smaller blocks were 6% faster on an H100 at a few rows per multiprocessor.
+  if (vectors > 2 * 1024 || (add && vectors >= 512 && rows > jitops::multiprocessors()))
+    return {held_4[add], rows::block_for(rows::ceil_div(vectors, 4))};
+  return {held_2[add], rows::block_for(rows::ceil_div(vectors, 2))};
 }
 
 void check_output(const char* name, Tensor output, Tensor input, Optional<Tensor> residual_in,
@@ -70,7 +66,7 @@ void norm(Tensor out, Tensor input, Optional<Tensor> residual_in, Optional<Tenso
   layout.for_each_slab([&](const rows::Layout::Slab& slab) {
     Plan chosen = plan(input.numel() / width, width, vectorised, bool(residual_in));
     chosen.kernel(
-        {slab.grid(chosen.block.y), chosen.block, 0, !getenv("NOPDL")},
+        {slab.grid(chosen.block.y), chosen.block, 0, true},
         {slab.view<const Element>(slots[0]), slab.view<const Element>(slots[1]), slab.view<Element>(slots[2]),
          slab.view<Element>(slots[3]), weight.data<Element>(), weight.stride(-1), slab.extent, float(epsilon),
          1.0f / width, gemma ? 1.0f : 0.0f, model_sensitive == 1});

@@ -9,10 +9,9 @@ from types import ModuleType
 import torch
 
 import jitops
-from jitops import devices, settings
+from jitops import devices, samples, settings
 from jitops.build import inventory
 from jitops.cli import registry
-from jitops.reference import samples
 
 # Of the largest magnitude: two roundings in the narrow types, a sum in another order in fp32, and one code of
 # the quantised types.
@@ -24,7 +23,7 @@ _TOLERANCES = {
     torch.float8_e4m3fn: 0.072,
     torch.float8_e4m3fnuz: 0.072,
 }
-_ROW = "{:<38}{:<10}{:<7}{:>11}{:>10}  {}"
+_ROW = "{:<46}{:<10}{:<7}{:>11}{:>10}  {}"
 
 
 def _outputs(sample: samples.Sample, implementation: ModuleType, device: torch.device) -> list[torch.Tensor]:
@@ -76,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     results = [
         _check(module, sample, device)
         for module in arguments.modules or shipped
-        for sample in samples.of(module)
+        for sample in import_module(f"jitops.samples.{module}").SAMPLES
     ]
     print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
     return 0 if all(results) else 1

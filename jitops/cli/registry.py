@@ -1,6 +1,7 @@
 """Finding declarations: the shipped ones, other packages', and those in a user's file."""
 
 import contextlib
+import pkgutil
 import runpy
 import sys
 import traceback
@@ -13,7 +14,7 @@ from jitops import module
 from jitops.build import messages
 from jitops.declaration import Declaration, check_module_name
 from jitops.errors import Error
-from jitops.ops import modules
+from jitops.ops import declarations
 
 ENTRY_POINT_GROUP = "jitops.modules"
 
@@ -31,8 +32,13 @@ def _declarations_in(value: object) -> list[Declaration]:
     return list(dict.fromkeys(item._declaration for item in items if isinstance(item, module.Module)))
 
 
+def shipped_modules() -> list[module.Module]:
+    files = pkgutil.iter_modules(declarations.__path__)
+    return [import_module(f"{declarations.__name__}.{file.name}").kernels for file in files]
+
+
 def shipped() -> list[Declaration]:
-    return _declarations_in(modules)
+    return _declarations_in(shipped_modules())
 
 
 def installed(problems: list[str] | None = None) -> list[Declaration]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from jitops.ops import modules
+from jitops.ops.declarations.rmsnorm import kernels
 from jitops.reference import rmsnorm as reference
 from jitops.torch_op import op
 
@@ -14,7 +14,7 @@ def _rms_norm_in_torch(out: Tensor, input: Tensor, weight: Tensor, epsilon: floa
     out.copy_(reference.rms_norm(input, weight, epsilon, sensitive))
 
 
-@op(modules.rmsnorm, name="rms_norm", variant=lambda input, *_: input.dtype, fallback=_rms_norm_in_torch)
+@op(kernels, name="rms_norm", variant=lambda input, *_: input.dtype, fallback=_rms_norm_in_torch)
 def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int = 0) -> Tensor:
     """input * rsqrt(mean(input², last dimension) + epsilon) * weight, computed in fp32 and rounded once.
 
@@ -27,7 +27,7 @@ rmsnorm2d_fwd = rms_norm
 
 
 @op(
-    modules.rmsnorm,
+    kernels,
     name="rmsnorm2d_fwd_with_add",
     mutates=("out", "residual_out"),
     variant=lambda out, input, *_: input.dtype,

@@ -2,7 +2,6 @@ import re
 
 import pytest
 
-import jitops
 from jitops import devices
 from jitops.cli import main, registry
 
@@ -23,7 +22,7 @@ def test_all_builds_every_variant_of_every_shipped_module(project, arch):
 
 @pytest.mark.parametrize("arch", [*(on("cuda", f"sm_{n}") for n in (80, 90, 100)), on("hip", "gfx942")])
 def test_a_sample_of_each_shipped_module_builds_for_other_archs(arch):
-    modules = [value for value in vars(registry.modules).values() if isinstance(value, jitops.Module)]
+    modules = registry.shipped_modules()
     assert modules
     for module in modules:
         assert b"jitops_object_" in module.variant(**module.variants[0]).build(arch).read_bytes()

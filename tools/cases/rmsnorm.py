@@ -1,9 +1,4 @@
-"""What bench_kernels.py times: each shipped op, and the same work by its peers. Data is bf16."""
-
-from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import import_module, util
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,32 +6,10 @@ from kernel_timing import Case
 from torch import Tensor
 
 import jitops
+from cases import activations, compiled, from_flashinfer, normal, over
 
 EPSILON = 1e-6
 NORM_SHAPES = [(1, 8192), (128, 8192), (4096, 4096), (32768, 8192)]
-Function = Callable[..., Any]
-
-
-def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=dtype)
-
-
-def activations(count: int, *shape: int) -> tuple[Tensor, ...]:
-    return tuple(normal(*shape) for _ in range(count))
-
-
-def compiled(function: Function) -> Function:
-    torch.compiler.reset()
-    return torch.compile(function, dynamic=False, fullgraph=True)
-
-
-def from_flashinfer(name: str, call: Function) -> dict[str, Function]:
-    """`call` takes FlashInfer's function and then the inputs. Nothing, if it is not installed."""
-    return (
-        {"FlashInfer": partial(call, getattr(import_module("flashinfer"), name))}
-        if util.find_spec("flashinfer")
-        else {}
-    )
 
 
 def norm_in_fp32(h: Tensor, weight: Tensor) -> Tensor:
@@ -77,10 +50,6 @@ def add_norm(rows: int, width: int) -> Case:
     return Case(
         f"add + norm {rows}x{width}", rows * width * 8, partial(activations, 2, rows, width), contenders
     )
-
-
-def over(shapes: list[Any], case: Callable[..., Case]) -> Callable[[], Iterator[Case]]:
-    return lambda: (case(*shape) for shape in shapes)
 
 
 GROUPS = {

@@ -1,0 +1,6 @@
+"""The shipped modules, one a file as `kernels`. They are apart from their ops so that building needs no torch.
+
+Their kernels are code objects: nvcc compiles device code alone in a third of the time, beside the host code.
+"""
+
+FLOAT_DTYPES = ("bfloat16", "float16", "float32")
