@@ -1,55 +1,21 @@
-"""@jitops.op: an export as a torch.library op, with a way round the dispatcher for plain eager calls."""
+"""@jitops.op: an export as a torch.library op."""
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch
-from torch.autograd import forward_ad
 
-from jitops.errors import UnusableTensorError  # noqa: F401  (used in _ENTRY)
-from jitops.library import GivenUp
 from jitops.module import Module
-from jitops.native import launcher
 from jitops.stubs import StubSignature
 from jitops.torch_autograd import Autograd
+from jitops.torch_entry import compile_entry
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
 
 _library = torch.library.Library("jitops", "FRAGMENT")
 _taken_names: set[str] = set()
-
-launcher.configure_guard(
-    torch.Tensor,
-    torch.nn.Parameter,
-    (
-        torch._C._is_torch_function_mode_enabled,
-        torch._C._len_torch_dispatch_stack,
-        torch._C._are_functorch_transforms_active,
-        torch._C._is_tracing,
-    ),
-    torch.is_grad_enabled,
-    vars(forward_ad),
-)
-
-# Compiled once per op, so that it has the stub's own parameters and defaults. A wrapper of *args and **kwargs
-# would bind them by hand on each call, and all ops would share torch.compile's limit on recompiles.
-_ENTRY = """
-def enclose(__overload, __run, __dispatch):
-    def {name}({arguments}):
-        if _is_compiling():
-            return __overload({arguments})
-        if _is_plain({required}, {tensors}):
-            try:
-                return __run({arguments})
-            except UnusableTensorError:
-                pass
-        return __dispatch({arguments})
-    return {name}
-"""
-_is_compiling, _is_plain = torch.compiler.is_dynamo_compiling, launcher.is_plain
 
 
 class Op(Protocol[Parameters, Result]):
@@ -92,11 +58,10 @@ def op(
     def decorate(stub: Callable[Parameters, Result]) -> Op[Parameters, Result]:
         signature = StubSignature(stub, mutates)
         exports = _Exports(module, export or stub.__name__, signature, fallback is not None)
-        run = _runner(stub, signature, exports, variant, fallback)
         overload = _define(
             name or f"{stub.__module__}.{stub.__name__}".removeprefix("jitops.ops."), signature
         )
-        entry = _compile_entry(stub, signature, overload, run)
+        entry, run = compile_entry(stub, signature, overload, variant, exports, fallback)
         autograd = Autograd(overload, signature)
         _library.impl(overload, run, "CompositeExplicitAutograd")
         _library.impl(overload, _scalar_is_unknown(overload) if signature.returns_scalar else stub, "Meta")
@@ -123,48 +88,6 @@ class _Exports(dict[object, Callable[..., Any]]):
         return self[key]
 
 
-def _runner(
-    stub: Callable[..., Any],
-    signature: StubSignature,
-    exports: _Exports,
-    variant: Callable[..., Any] | None,
-    fallback: Callable[..., Any] | None,
-) -> Callable[..., Any]:
-    result_count, mutated = signature.result_count, signature.mutated
-    increment_version = torch._C._increment_version
-
-    def run(*arguments: Any) -> Any:
-        export = exports[variant and variant(*arguments)]
-        results = stub(*arguments)
-        outputs = (results,) if result_count == 1 else results if result_count else ()
-        try:
-            scalar = export(*outputs, *arguments)
-        except GivenUp:
-            with torch.no_grad():
-                scalar = cast(Callable[..., Any], fallback)(*outputs, *arguments)
-        if mutated:
-            # Or autograd would differentiate through a saved tensor's new contents.
-            increment_version([arguments[i] for i in mutated if arguments[i] is not None])
-        return results if result_count else scalar
-
-    return run
-
-
-def _dispatch(overload: torch._ops.OpOverload, signature: StubSignature, *arguments: Any) -> Any:
-    """The dispatcher's own errors for these cases are of the wrong class, or are internal assertions."""
-    for index in signature.tensors:
-        name, tensor = signature.names[index], arguments[index]
-        if not torch.overrides.is_tensor_like(tensor) and (tensor is not None or index in signature.required):
-            raise TypeError(f"{signature.name}: {name} must be a torch.Tensor, not {type(tensor)}")
-        if (
-            index in signature.mutated
-            and type(tensor) is torch.Tensor
-            and (tensor.is_neg() or tensor.is_conj())
-        ):
-            raise ValueError(f"{signature.name}: cannot write {name}, a negated or conjugated view")
-    return overload(*arguments)
-
-
 def _define(name: str, signature: StubSignature) -> torch._ops.OpOverload:
     """An op that is declared again, as after an edit in a notebook, gets a name of its own."""
     base = unique = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
@@ -175,28 +98,6 @@ def _define(name: str, signature: StubSignature) -> torch._ops.OpOverload:
     _taken_names.add(unique)
     _library.define(unique + signature.schema(), tags=(torch.Tag.pt2_compliant_tag,))
     return cast(torch._ops.OpOverload, getattr(torch.ops.jitops, unique).default)
-
-
-def _compile_entry(
-    stub: Callable[..., Any],
-    signature: StubSignature,
-    overload: torch._ops.OpOverload,
-    run: Callable[..., Any],
-) -> Callable[..., Any]:
-    source = _ENTRY.format(
-        name=stub.__name__,
-        arguments=", ".join(signature.names),
-        required=len(signature.required),
-        tensors=", ".join(signature.names[i] for i in dict.fromkeys(signature.required + signature.tensors)),
-    )
-    # torch.compile looks a function's globals up in its module, so they must be this module's own.
-    defined: dict[str, Any] = {}
-    exec(compile(source, f"<jitops.op {stub.__name__}>", "exec"), globals(), defined)
-    entry = defined["enclose"](overload, run, functools.partial(_dispatch, overload, signature))
-    # Not functools.wraps: whoever follows __wrapped__ would call the stub, which computes nothing.
-    for attribute in ("__defaults__", "__module__", "__qualname__", "__doc__", "__annotations__"):
-        setattr(entry, attribute, getattr(stub, attribute))
-    return cast(Callable[..., Any], entry)
 
 
 def _scalar_is_unknown(overload: torch._ops.OpOverload) -> Callable[..., None]:

@@ -8,6 +8,7 @@ typedef struct {
   const DlpackExchange* exchange;  // null where only __dlpack__ is on offer
   PyObject* is_neg;                // torch's lazy views; null for other libraries
   PyObject* is_conj;
+  PyCFunction is_neg_in_c;  // asked of every tensor, so called directly where it can be
 } ArrayType;
 
 static PyObject* optional_attribute(PyObject* object, const char* name) {
@@ -16,7 +17,8 @@ static PyObject* optional_attribute(PyObject* object, const char* name) {
   return value;
 }
 
-static ArrayType describe(PyObject* type) {
+static ArrayType describe(PyObject* object) {
+  PyObject* type = (PyObject*)Py_TYPE(object);
   ArrayType described = {Py_NewRef(type), PyObject_HasAttrString(type, "__dlpack__")};
   PyObject* capsule = optional_attribute(type, "__dlpack_c_exchange_api__");
   if (capsule && PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
@@ -26,6 +28,10 @@ static ArrayType describe(PyObject* type) {
   Py_XDECREF(capsule);
   described.is_neg = optional_attribute(type, "is_neg");
   described.is_conj = optional_attribute(type, "is_conj");
+  PyObject* bound = described.is_neg ? optional_attribute(object, "is_neg") : NULL;
+  if (bound && PyCFunction_Check(bound) && PyCFunction_GetFlags(bound) == METH_NOARGS)
+    described.is_neg_in_c = PyCFunction_GetFunction(bound);
+  Py_XDECREF(bound);
   return described;
 }
 
@@ -38,7 +44,7 @@ static ArrayType array_type(PyObject* object) {
   PyObject* type = (PyObject*)Py_TYPE(object);
   for (int i = 0; i < SLOTS; ++i)
     if (known[i].type == type) return known[i];
-  ArrayType described = describe(type);
+  ArrayType described = describe(object);
   return known[next++ % SLOTS] = described;
 }
 
@@ -96,7 +102,9 @@ int array_from_object(PyObject* object, Array* array) {
   if (type.exchange ? type.exchange->view_of_object(object, &array->view)
                     : view_through_capsule(object, array))
     return -1;
-  int lazy = type.is_neg ? ask(type.is_neg, object) : 0;
+  int lazy = type.is_neg_in_c ? take_truth(type.is_neg_in_c(object, NULL))
+             : type.is_neg    ? ask(type.is_neg, object)
+                              : 0;
   if (!lazy && type.is_conj && array->view.dtype.code == DLPACK_COMPLEX) lazy = ask(type.is_conj, object);
   if (lazy > 0) return refuse("its memory does not hold its values; pass x.resolve_neg().resolve_conj()");
   return lazy || normalise(array) ? -1 : 1;

@@ -6,6 +6,7 @@ static struct {
   int (*cuDeviceGet)(int*, int);
   int (*cuDeviceGetAttribute)(int*, int, int);
   int (*cuDevicePrimaryCtxRetain)(void**, int);
+  int (*cuCtxGetCurrent)(void**);
   int (*cuCtxGetDevice)(int*);
   int (*cuCtxPushCurrent_v2)(void*);
   int (*cuCtxPopCurrent_v2)(void**);
@@ -21,6 +22,7 @@ static const char* attach(void* library) {
   ATTACH(cuda, library, cuDeviceGet);
   ATTACH(cuda, library, cuDeviceGetAttribute);
   ATTACH(cuda, library, cuDevicePrimaryCtxRetain);
+  ATTACH(cuda, library, cuCtxGetCurrent);
   ATTACH(cuda, library, cuCtxGetDevice);
   ATTACH(cuda, library, cuCtxPushCurrent_v2);
   ATTACH(cuda, library, cuCtxPopCurrent_v2);
@@ -42,8 +44,10 @@ static int open_device(Device* device) {
 
 // Any context of the right device stays current, be it a green one or the user's own.
 static int enter(const Device* device, int* previous) {
+  void* context;
   int current;
   *previous = -1;
+  if (!cuda.cuCtxGetCurrent(&context) && context == device->cuda_context) return 0;
   if (!cuda.cuCtxGetDevice(&current) && current == device->cuda_device) return 0;
   int status = cuda.cuCtxPushCurrent_v2(device->cuda_context);
   if (!status) *previous = 0;

@@ -225,9 +225,11 @@ static PyObject* run(const Export* export, const Binding* binding, const Argumen
   if (choose_stream(export, binding, arguments, &stream)) return NULL;
 
   Call call;
-  PyThreadState* thread = PyEval_SaveThread();
+  // A launch is too short to be worth handing over the GIL, as the host's own work is not.
+  int launches_only = binding->library->device.driver && !binding->library->synchronous;
+  PyThreadState* thread = launches_only ? NULL : PyEval_SaveThread();
   int status = library_run(binding->library, binding->native, stream, values, &result, &call);
-  PyEval_RestoreThread(thread);
+  if (thread) PyEval_RestoreThread(thread);
 
   if (status == JITOPS_LAUNCH_ERROR)
     return PyErr_Format(hooks.launch_error, "%U on %U: %s", export->label, binding->arch, call.abi.message);

@@ -68,6 +68,7 @@ class Inputs:
         self.include_roots = [*(self._root_names[path] for path in recipe.include_dirs), "jitops"]
         self.files: dict[str, File] = {}
         self.contents: dict[Source, bytes] = {}
+        self._searched: set[tuple[object, ...]] = set()
         self._visited: set[tuple[str, str]] = set()
         self._real_directories: dict[str, str] = {}
         for unit in units:
@@ -141,6 +142,9 @@ class Inputs:
             content, beside = pending.pop()
             for quoted, angled in _INCLUDE.findall(content):
                 places = [*filter(None, (beside, unit_root) if quoted else ()), *self.include_roots]
+                if (search := (quoted or angled, *places)) in self._searched:
+                    continue
+                self._searched.add(search)
                 labels = (os.path.join(place, os.fsdecode(quoted or angled)) for place in places)
                 label = next((label for label in labels if os.path.isfile(locate(label, self.roots))), None)
                 if label and self._first_visit(locate(label, self.roots)):

@@ -20,7 +20,8 @@ def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_
 
     With use_model_sensitive_rmsnorm=1 it also rounds before it multiplies by the weight, as eager models do.
     """
-    return torch.empty_like(input, memory_format=torch.contiguous_format)
+    # memory_format= would cost more than the test.
+    return torch.empty_like(input) if input.is_contiguous() else input.new_empty(input.shape)
 
 
 rmsnorm2d_fwd = rms_norm

@@ -11,6 +11,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return *value = attribute == 75 ? 8 + device : attribute == 76 ? 0 : 100, 0;
 }
 int cuDevicePrimaryCtxRetain(long* context, int device) { return *context = device, 0; }
+int cuCtxGetCurrent(long* context) { return *context = current, 0; }
 int cuCtxGetDevice(int* device) { return *device = current, 0; }
 int cuCtxPushCurrent_v2(long context) { return pushed_over = current, current = context, 0; }
 int cuCtxPopCurrent_v2(long* context) { return current = pushed_over, 0; }

@@ -9,11 +9,9 @@ from importlib import import_module, util
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from kernel_timing import Case
 from torch import Tensor
 
-import jitops
 
 Function = Callable[..., Any]
 

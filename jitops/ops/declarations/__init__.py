@@ -1,4 +1,4 @@
-"""The shipped modules, one a file as `kernels`. They are apart from their ops so that building needs no torch.
+"""The shipped modules, each a file's `kernels`. Apart from their ops, so that building needs no torch.
 
 Their kernels are code objects: nvcc compiles device code alone in a third of the time, beside the host code.
 """

@@ -1,0 +1,118 @@
+"""The Python function that users call for an op, with its way round torch's dispatcher.
+
+It is compiled once per op, so that it has the stub's own parameters and defaults. A wrapper of *args and
+**kwargs would pack and bind them on each call, and all ops would share torch.compile's limit on recompiles.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from jitops.errors import UnusableTensorError  # noqa: F401  (used in _TEMPLATE)
+from jitops.library import GivenUp  # noqa: F401  (used in _TEMPLATE)
+from jitops.native import launcher
+from jitops.stubs import StubSignature
+
+Function = Callable[..., Any]
+
+launcher.configure_guard(
+    torch.Tensor,
+    torch.nn.Parameter,
+    (
+        torch._C._is_torch_function_mode_enabled,
+        torch._C._len_torch_dispatch_stack,
+        torch._C._are_functorch_transforms_active,
+        torch._C._is_tracing,
+    ),
+    torch.is_grad_enabled,
+    vars(forward_ad),
+)
+_is_compiling, _is_plain = torch.compiler.is_dynamo_compiling, launcher.is_plain
+
+# Its own names start with two underscores, to stay clear of the stub's parameters.
+_TEMPLATE = """
+def enclose(__overload, __dispatch, __stub, __variant, __exports, __fallback):
+    def __run({arguments}):
+        __export = __exports[{variant}]
+        {results} = __stub({arguments})
+        try:
+            __scalar = __export({export_arguments})
+        except GivenUp:
+            __scalar = _without_grad(__fallback, {export_arguments})
+        {after}
+        return {returned}
+
+    def {name}({arguments}):
+        if _is_compiling():
+            return __overload({arguments})
+        if _is_plain({guarded}):
+            try:
+                return __run({arguments})
+            except UnusableTensorError:
+                pass
+        return __dispatch({arguments})
+
+    return {name}, __run
+"""
+
+
+def compile_entry(
+    stub: Function,
+    signature: StubSignature,
+    overload: torch._ops.OpOverload,
+    variant: Function | None,
+    exports: Mapping[object, Function],
+    fallback: Function | None,
+) -> tuple[Function, Function]:
+    """The function for users, and the kernel that it or the dispatcher runs."""
+    names, arguments = signature.names, ", ".join(signature.names)
+    results = [f"__result{index}" for index in range(signature.result_count)]
+    tensors = [names[index] for index in dict.fromkeys(signature.required + signature.tensors)]
+    source = _TEMPLATE.format(
+        name=stub.__name__,
+        arguments=arguments,
+        variant=f"__variant({arguments})" if variant else None,
+        results=", ".join(results) or "__nothing",
+        export_arguments=", ".join([*results, *names]),
+        after=f"_mark_written({', '.join(names[i] for i in signature.mutated)})" if signature.mutated else "",
+        returned=", ".join(results) or "__scalar",
+        guarded=", ".join([str(len(signature.required)), *tensors]),
+    )
+    # torch.compile looks a function's globals up in its module, so they must be this module's own.
+    defined: dict[str, Any] = {}
+    exec(compile(source, f"<jitops.op {stub.__name__}>", "exec"), globals(), defined)
+    entry, run = defined["enclose"](
+        overload, partial(_dispatch, overload, signature), stub, variant, exports, fallback
+    )
+    # Not functools.wraps: whoever follows __wrapped__ would call the stub, which computes nothing.
+    for attribute in ("__defaults__", "__module__", "__qualname__", "__doc__", "__annotations__"):
+        setattr(entry, attribute, getattr(stub, attribute))
+    return entry, run
+
+
+def _without_grad(function: Function, *arguments: Any) -> Any:
+    with torch.no_grad():
+        return function(*arguments)
+
+
+def _mark_written(*tensors: torch.Tensor | None) -> None:
+    # Or autograd would differentiate through a saved tensor's new contents.
+    torch._C._increment_version([tensor for tensor in tensors if tensor is not None])
+
+
+def _dispatch(overload: torch._ops.OpOverload, signature: StubSignature, *arguments: Any) -> Any:
+    """The dispatcher's own errors for these cases are of the wrong class, or are internal assertions."""
+    for index in signature.tensors:
+        name, tensor = signature.names[index], arguments[index]
+        if not torch.overrides.is_tensor_like(tensor) and (tensor is not None or index in signature.required):
+            raise TypeError(f"{signature.name}: {name} must be a torch.Tensor, not {type(tensor)}")
+        if (
+            index in signature.mutated
+            and type(tensor) is torch.Tensor
+            and (tensor.is_neg() or tensor.is_conj())
+        ):
+            raise ValueError(f"{signature.name}: cannot write {name}, a negated or conjugated view")
+    return overload(*arguments)
