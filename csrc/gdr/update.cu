@@ -191,8 +191,8 @@ JITOPS_DEVICE void update(const UpdateParams& p) {
   Token token = reader.next(p);
   const float a_log = p.a_log.data[at.head * p.a_log.head_stride];
   const bfloat16 dt_bias = p.dt_bias.data[at.head * p.dt_bias.head_stride];
-  if (Dense && Tile::kWavesShareColumns) prefetch_head<Tile>(p, at, slot);
   const bool owner = owns_slot(p, at, slot, &repeats);
+  if (Dense && Tile::kWavesShareColumns) prefetch_head<Tile>(p, at, slot);
   const StoredColumn<Tile, Dense> stored(p, at, owner ? slot : 0);
   Quad state[Tile::kQuadsPerThread] = {};
   if (owner) {

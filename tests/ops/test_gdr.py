@@ -69,6 +69,11 @@ def random_call(device, indices=(2, 0), slots=3, steps=1, heads=(1, 2), head_dim
     )
 
 
+def dot_size(vector, state, state_size):
+    """The terms' own errors add in quadrature. That of a common factor, like a gate, scales with the sum."""
+    return (vector * state_size).norm(dim=1, keepdim=True) + (vector.mT @ state).abs()
+
+
 def exact_row(call, row, state):
     """One row's outputs and final [HV, K, V] state in float64, each with the size of the terms behind it.
 
@@ -89,10 +94,10 @@ def exact_row(call, row, state):
         exponent = (-call.A_log.double().exp() * softplus).view(-1, 1, 1)
         strength = call.b_gate[row * steps + step].double().sigmoid().view(-1, 1, 1)
         state, state_size = state * exponent.exp(), state_size * exponent.exp() * (1 + exponent.abs())
-        state_size = state_size + k.abs() * strength * (v.abs() + (k * state_size).norm(dim=1, keepdim=True))
+        state_size = state_size + k.abs() * strength * (v.abs() + dot_size(k, state, state_size))
         state = state + k @ (strength * (v - k.mT @ state))
         outputs.append(scale * q.mT @ state)
-        output_sizes.append(scale * (q * state_size).norm(dim=1, keepdim=True))
+        output_sizes.append(scale * dot_size(q, state, state_size))
     return torch.stack(outputs)[:, :, 0], torch.stack(output_sizes)[:, :, 0], state, state_size
 
 
