@@ -1,0 +1,1 @@
+"""RoPE under the import path that vLLM uses."""
