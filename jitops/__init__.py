@@ -8,7 +8,12 @@ from jitops.errors import BuildError, Error, LaunchError, NotBuiltError, Toolcha
 from jitops.module import Availability, Module, load_inline
 
 if TYPE_CHECKING:
+    from jitops import dtypes as dtypes
+    from jitops.ops.gdr import *  # noqa: F403
+    from jitops.ops.quant import *  # noqa: F403
     from jitops.ops.rmsnorm import *  # noqa: F403
+    from jitops.ops.rmsnorm_quant import *  # noqa: F403
+    from jitops.ops.rope import *  # noqa: F403
     from jitops.torch_op import op as op
 
 __version__ = "0.1.0"
@@ -32,6 +37,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "dtypes":
+        return import_module("jitops.dtypes")
     if name not in _HOMES:
         raise AttributeError(f"module 'jitops' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

@@ -24,7 +24,7 @@ def main() -> None:
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"no group is called {unknown.pop()}")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in us")
-    print(f"{'':36}{'jitops':>8}{'TB/s':>6}{'/ best':>8}  peers")
+    print(f"{'':42}{'jitops':>8}{'TB/s':>6}{'/ best':>8}  peers")
     for group in groups:
         for case in GROUPS[group]():
             peers = microseconds(case)
@@ -32,7 +32,7 @@ def main() -> None:
             listed = ", ".join(f"{name} {time:.2f}" for name, time in peers.items())
             ratio = ours / min(peers.values())
             print(
-                f"{case.name:36}{ours:8.2f}{case.bytes / ours / 1e6:6.2f}{ratio:8.2f}  {listed}", flush=True
+                f"{case.name:42}{ours:8.2f}{case.bytes / ours / 1e6:6.2f}{ratio:8.2f}  {listed}", flush=True
             )
 
 

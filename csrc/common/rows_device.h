@@ -5,6 +5,10 @@
 
 #include "rows.h"
 
+// Defines a code object's kernel, for blocks from rows::block_for, that passes its parameters to a function.
+#define ROW_KERNEL(name, Params, ...) \
+  extern "C" __global__ void __launch_bounds__(1024) name(Params p) { __VA_ARGS__(p); }
+
 namespace rows {
 
 // One tensor's row, accessed `Width` columns at a time. More than one needs rows::is_vectorised.
@@ -26,8 +30,8 @@ struct Row {
   uint32_t index;
   int64_t width;
 
-  JITOPS_DEVICE explicit Row(Extent extent)
-      : index(blockIdx.x * blockDim.y + threadIdx.y), width(extent.width) {
+  JITOPS_DEVICE explicit Row(Extent extent, uint32_t block = blockIdx.x)
+      : index(block * blockDim.y + threadIdx.y), width(extent.width) {
     if (index >= extent.count) index = extent.count - 1, width = 0;
   }
 
@@ -38,17 +42,18 @@ struct Row {
   }
 };
 
-// The `Count` vectors of a row that this thread keeps in registers. One that lies past the row's end is read
-// from its start instead: a branch around a load would keep it from being issued with the others.
+// The `Count` vectors of a row, or of one block-sized tile of it, that this thread keeps in registers. One
+// that lies past the row's end is read from its start instead: a branch around a load would keep it from
+// being issued with the others.
 template <int Count, int Width>
 struct Share {
   uint32_t column[Count];
   bool valid[Count];
 
-  JITOPS_DEVICE explicit Share(const Row& row) {
+  JITOPS_DEVICE explicit Share(const Row& row, uint32_t tile = 0) {
     JITOPS_UNROLL
     for (int i = 0; i < Count; ++i) {
-      uint32_t first = (i * blockDim.x + threadIdx.x) * Width;
+      uint32_t first = ((tile * Count + i) * blockDim.x + threadIdx.x) * Width;
       valid[i] = first < uint32_t(row.width);
       column[i] = valid[i] ? first : 0;
     }

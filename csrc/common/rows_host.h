@@ -178,6 +178,12 @@ class Layout {
   int dim_count_ = 0;
 };
 
+// How many of a row's vectors a thread should hold: 2 or 4. With few rows, more threads to each finish
+// sooner. With more rows than multiprocessors, smaller blocks overlap each other's reductions better.
+inline int vectors_to_hold(int64_t row_count, int64_t vectors) {
+  return vectors > 2 * 1024 || (vectors >= 512 && row_count > jitops::multiprocessors()) ? 4 : 2;
+}
+
 // A block in which at least `threads` share each row, shaped as jitops::block_reduce needs.
 inline jitops::Extent block_for(int64_t threads) {
   constexpr int kWave = JITOPS_WAVE_SIZE, kSmallestBlock = 128;

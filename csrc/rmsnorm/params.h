@@ -5,6 +5,8 @@
 
 using Element = jitops::DTYPE;
 
+inline constexpr int kWidest = 16 / sizeof(Element);
+
 struct NormParams {
   rows::View<const Element> input, residual_in;
   rows::View<Element> out, residual_out;
@@ -15,4 +17,30 @@ struct NormParams {
   float inverse_width;
   float weight_offset;   // 1 for Gemma
   bool model_sensitive;  // rounds where an eager model in this dtype would
+};
+
+// The kernel that adds the weight gradient's partial sums: a block takes 32 columns, 4 to a thread. Rows of
+// partial sums are padded to whole threads.
+inline constexpr int kSummedWidth = 4, kSummingThreads = 8, kMaxSummingRows = 128;
+
+// The backward kernels that hold rows in registers: their largest block, and the elements of a thread.
+inline constexpr int kBackwardThreads = 512, kBackwardHeld = 16, kBackwardHeldWide = 32;
+
+struct BackwardParams {
+  rows::View<const Element> grad_out, input;
+  rows::View<Element> grad_input;
+  const Element* weight;
+  int64_t weight_stride;
+  int64_t row_count, width;
+  float* partials;  // a row for each y of each block
+  int64_t partial_stride;
+  float epsilon;
+  bool model_sensitive;
+};
+
+struct WeightGradientParams {
+  const float* partials;
+  int64_t partial_count, partial_stride;
+  Element* grad_weight;
+  int64_t width;
 };

@@ -1,87 +1,99 @@
-// rmsnorm's exports: they check their arguments and choose a kernel.
-#include "../common/rows_host.h"
-#include "params.h"
+// The exports of RMSNorm and its backward: they choose a kernel.
+#include "norm_host.h"
 
 namespace {
 
 using jitops::MutTensor;
-using jitops::Optional;
 using jitops::Tensor;
 using NormKernel = jitops::Kernel<NormParams>;
-
-constexpr int kWidest = 16 / sizeof(Element);
 
 // By whether they add a residual.
 NormKernel held_2[] = {{"forward", "norm_held_2"}, {"forward", "add_norm_held_2"}};
 NormKernel held_4[] = {{"forward", "norm_held_4"}, {"forward", "add_norm_held_4"}};
 NormKernel streamed{"forward", "norm_streamed"}, strided{"forward", "norm_strided"};
+jitops::Kernel<BackwardParams> backward_held{"backward", "backward_held"};
+jitops::Kernel<BackwardParams> backward_held_wide{"backward", "backward_held_wide"};
+jitops::Kernel<BackwardParams> backward_streamed{"backward", "backward_streamed"};
+jitops::Kernel<BackwardParams> backward_strided{"backward", "backward_strided"};
+jitops::Kernel<WeightGradientParams> sum_partials{"backward", "sum_partials"};
 
-struct Plan {
-  NormKernel& kernel;
-  jitops::Extent block;
-};
-
-Plan plan(int64_t rows, int64_t width, bool vectorised, bool add) {
-  if (!vectorised) return {strided, rows::block_for(rows::ceil_div(width, 4))};
-  int64_t vectors = width / kWidest;
-  if (vectors > 4 * 1024) return {streamed, rows::block_for(1024)};
-  // With the add, smaller blocks were 6% faster on an H100 at a few rows per multiprocessor.
-  if (vectors > 2 * 1024 || (add && vectors >= 512 && rows > jitops::multiprocessors()))
-    return {held_4[add], rows::block_for(rows::ceil_div(vectors, 4))};
-  return {held_2[add], rows::block_for(rows::ceil_div(vectors, 2))};
-}
-
-void check_output(const char* name, Tensor output, Tensor input, Optional<Tensor> residual_in,
-                  Tensor weight) {
-  rows::check_shape(name, output, input);
-  rows::check_dtype<Element>(name, output);
-  rows::check_writable(name, output);
-  rows::check_same_or_apart(name, output, "input", input);
-  if (residual_in) rows::check_same_or_apart(name, output, "residual_in", *residual_in);
-  rows::check_apart(name, output, "weight", weight);
-}
-
-void norm(Tensor out, Tensor input, Optional<Tensor> residual_in, Optional<Tensor> residual_out,
-          Tensor weight, double epsilon, bool gemma, int model_sensitive) {
-  JITOPS_CHECK(input.ndim() > 0, "input must have at least one dimension");
-  const int64_t width = input.size(-1);
-  JITOPS_CHECK(weight.size(-1) == width && weight.numel() == width, "weight has shape ", weight.shape(),
-               ", but input's rows have ", width, " elements");
-  JITOPS_CHECK(epsilon >= 0, "epsilon must not be negative, and is ", epsilon);
-  JITOPS_CHECK(model_sensitive == 0 || model_sensitive == 1,
-               "use_model_sensitive_rmsnorm must be 0 or 1, not ", model_sensitive);
-  rows::check_dtype<Element>("weight", weight);
-  check_output("out", out, input, residual_in, weight);
-  if (residual_in) {
-    rows::check_shape("residual_in", *residual_in, input);
-    rows::check_dtype<Element>("residual_in", *residual_in);
-    check_output("residual_out", *residual_out, input, residual_in, weight);
-    rows::check_apart("residual_out", *residual_out, "out", out);
-  }
-
-  rows::Layout layout(input);
-  const int slots[] = {layout.add(input), layout.add(residual_in), layout.add(out), layout.add(residual_out)};
-  bool vectorised = rows::is_vectorised(weight, kWidest);
-  for (int slot : slots) vectorised = vectorised && layout.is_vectorised(slot, kWidest);
-  layout.for_each_slab([&](const rows::Layout::Slab& slab) {
-    Plan chosen = plan(input.numel() / width, width, vectorised, bool(residual_in));
-    chosen.kernel(
-        {slab.grid(chosen.block.y), chosen.block, 0, true},
-        {slab.view<const Element>(slots[0]), slab.view<const Element>(slots[1]), slab.view<Element>(slots[2]),
-         slab.view<Element>(slots[3]), weight.data<Element>(), weight.stride(-1), slab.extent, float(epsilon),
-         1.0f / width, gemma ? 1.0f : 0.0f, model_sensitive == 1});
+void run(rmsnorm::Norm&& norm) {
+  norm.layout.for_each_slab([&](const rows::Layout::Slab& slab) {
+    const int64_t vectors = norm.width() / kWidest;
+    NormKernel* kernel = &streamed;
+    int64_t threads = vectors;
+    if (!norm.is_vectorised()) {
+      kernel = &strided, threads = rows::ceil_div(norm.width(), 4);
+    } else if (vectors <= 4 * 1024) {
+      const int held = rows::vectors_to_hold(norm.row_count(), vectors);
+      kernel = &(held == 2 ? held_2 : held_4)[norm.adds()], threads = rows::ceil_div(vectors, held);
+    }
+    const jitops::Extent block = rows::block_for(threads);
+    (*kernel)({slab.grid(block.y), block, 0, true}, norm.params_for(slab));
   });
 }
 
 void rms_norm(MutTensor out, Tensor input, Tensor weight, double epsilon, int model_sensitive) {
-  norm(out, input, {}, {}, weight, epsilon, false, model_sensitive);
+  run({out, input, {}, {}, weight, epsilon, false, model_sensitive});
 }
 JITOPS_EXPORT(rms_norm);
 
 void rmsnorm2d_fwd_with_add(MutTensor out, Tensor input, Tensor residual_in, MutTensor residual_out,
                             Tensor weight, double epsilon, bool gemma, int model_sensitive) {
-  norm(out, input, residual_in, residual_out, weight, epsilon, gemma, model_sensitive);
+  run({out, input, residual_in, residual_out, weight, epsilon, gemma, model_sensitive});
 }
 JITOPS_EXPORT(rmsnorm2d_fwd_with_add);
+
+int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <class Value>
+rows::View<Value> matrix(Tensor tensor) {
+  return {const_cast<Value*>(tensor.data<Value>()), tensor.stride(0), 0, 0, tensor.stride(1)};
+}
+
+// `partials` is scratch memory. The more there is, up to what the GPU can use, the more blocks run.
+void rms_norm_backward(MutTensor grad_input, MutTensor grad_weight, MutTensor partials, Tensor grad_out,
+                       Tensor input, Tensor weight, double epsilon, int model_sensitive) {
+  JITOPS_CHECK(input.ndim() == 2, "input must be a matrix, not have shape ", input.shape());
+  rmsnorm::check_inputs(input, weight, epsilon, model_sensitive);
+  rows::check_shape("grad_out", grad_out, input);
+  rows::check_shape("grad_input", grad_input, input);
+  const int64_t row_count = input.size(0), width = input.size(1),
+                padded_width = rows::ceil_div(width, kSummedWidth) * kSummedWidth;
+  JITOPS_CHECK(grad_weight.numel() == width && grad_weight.is_contiguous() &&
+                   rows::is_vectorised(partials, kSummedWidth),
+               "grad_weight must be a contiguous row, and partials whole vectors");
+  if (width == 0) return;
+
+  const bool vectorised = rows::is_vectorised(grad_out, kWidest) && rows::is_vectorised(input, kWidest) &&
+                          rows::is_vectorised(grad_input, kWidest) && rows::is_vectorised(weight, kWidest);
+  const bool is_narrow = width <= kBackwardThreads * kBackwardHeld;
+  const bool held = vectorised && width <= kBackwardThreads * kBackwardHeldWide;
+  const jitops::Extent block = rows::block_for(rows::ceil_div(width, !held       ? 4
+                                                                     : is_narrow ? kBackwardHeld
+                                                                                 : kBackwardHeldWide));
+  // No more blocks than run at once: each costs a row of partial sums.
+  const int64_t resident =
+      jitops::multiprocessors() * ((held ? kBackwardThreads : 1024) / (block.x * block.y));
+  const int64_t room = partials.numel() / (padded_width * block.y);
+  JITOPS_CHECK(room > 0 || row_count == 0, "partials is too small");
+  // Past a few blocks, it is cheaper for each to take two rows than to write and add twice the partial sums.
+  const int64_t most = rows::ceil_div(row_count, block.y), few = jitops::multiprocessors() / 2;
+  const int64_t blocks = smaller(most <= few ? most : rows::ceil_div(most, 2), smaller(resident, room));
+  auto& kernel = held         ? (is_narrow ? backward_held : backward_held_wide)
+                 : vectorised ? backward_streamed
+                              : backward_strided;
+  kernel({blocks, block, 0, true},
+         {matrix<const Element>(grad_out), matrix<const Element>(input), matrix<Element>(grad_input),
+          weight.data<Element>(), weight.stride(-1), row_count, width, partials.data<float>(), padded_width,
+          float(epsilon), model_sensitive == 1});
+
+  const int64_t partial_count = blocks * block.y;
+  const int64_t summing_rows = smaller(kSummedWidth + partial_count / 8, kMaxSummingRows);
+  sum_partials(
+      {rows::ceil_div(width, kSummingThreads * kSummedWidth), {kSummingThreads, summing_rows}, 0, true},
+      {partials.data<float>(), partial_count, padded_width, grad_weight.data<Element>(), width});
+}
+JITOPS_EXPORT(rms_norm_backward);
 
 }  // namespace

@@ -60,7 +60,7 @@ def _check(module: str, sample: samples.Sample, device: torch.device) -> bool:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    shipped = [declaration.name for declaration in registry.shipped()]
+    shipped = sorted({declaration.name for declaration in registry.shipped()})
     if unknown := [name for name in arguments.modules if name not in shipped]:
         raise ValueError(f"{unknown[0]!r} is not a shipped module: pass some of {', '.join(shipped)}")
     name = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")

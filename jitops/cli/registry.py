@@ -5,7 +5,7 @@ import pkgutil
 import runpy
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
@@ -19,22 +19,24 @@ from jitops.ops import declarations
 ENTRY_POINT_GROUP = "jitops.modules"
 
 
-def _declarations_in(value: object) -> list[Declaration]:
-    if isinstance(value, module.Module):
-        return [value._declaration]
+def _modules_in(value: object) -> list[module.Module]:
     items = (
         vars(value).values()
         if isinstance(value, ModuleType)
         else value
-        if isinstance(value, Iterable)
-        else ()
+        if isinstance(value, list | tuple)
+        else [value]
     )
-    return list(dict.fromkeys(item._declaration for item in items if isinstance(item, module.Module)))
+    return [item for item in items if isinstance(item, module.Module)]
+
+
+def _declarations_in(value: object) -> list[Declaration]:
+    return [found._declaration for found in _modules_in(value)]
 
 
 def shipped_modules() -> list[module.Module]:
-    files = pkgutil.iter_modules(declarations.__path__)
-    return [import_module(f"{declarations.__name__}.{file.name}").kernels for file in files]
+    names = [f"{declarations.__name__}.{file.name}" for file in pkgutil.iter_modules(declarations.__path__)]
+    return [found for name in names for found in _modules_in(import_module(name))]
 
 
 def shipped() -> list[Declaration]:
@@ -88,7 +90,7 @@ def in_file(name: str) -> list[Declaration]:
         raise Error(f"{name}{f':{lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
     finally:
         module.observers.remove(seen.append)
-    if not (found := list(dict.fromkeys([*seen, *_declarations_in(names.values())]))):
+    if not (found := list(dict.fromkeys([*seen, *_declarations_in(list(names.values()))]))):
         raise ValueError(f"{name} declares no jitops.Module when it is imported")
     return found
 

@@ -1,8 +1,13 @@
 """RMSNorm, alone or after a residual add."""
 
+import math
+from importlib import import_module
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from jitops.ops import FAMILIES
 from jitops.ops.declarations.rmsnorm import kernels
 from jitops.reference import rmsnorm as reference
 from jitops.torch_op import op
@@ -24,6 +29,49 @@ def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_
     return torch.empty_like(input) if input.is_contiguous() else input.new_empty(input.shape)
 
 
+def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, partials: Tensor, *arguments: Any) -> None:
+    for tensor, values in zip(
+        (grad_input, grad_weight), reference.rms_norm_backward(*arguments), strict=True
+    ):
+        tensor.copy_(values)
+
+
+# In the forward's library, so that under JITOPS_FALLBACK it takes the path that the forward took.
+@op(
+    kernels,
+    name="rms_norm_backward",
+    variant=lambda grad_out, input, *_: input.dtype,
+    fallback=_backward_in_torch,
+)
+def rms_norm_backward(
+    grad_out: Tensor, input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of a matrix and of its weight, and scratch memory whose contents mean nothing."""
+    rows, padded_width = input.shape[0], (input.shape[1] + 3) // 4 * 4
+    # A row of partial sums for each row of a block, of which it may have 128, up to what fills a large GPU.
+    partials = torch.sym_min((rows + 128) * padded_width, torch.sym_max(1 << 22, 256 * padded_width))
+    return (
+        input.new_empty(input.shape),
+        weight.new_empty(weight.shape),
+        input.new_empty(partials, dtype=torch.float32),
+    )
+
+
+def _save_for_backward(context: Any, inputs: tuple[Tensor, Tensor, float, int], output: Tensor) -> None:
+    context.save_for_backward(*inputs[:2])
+    context.options = inputs[2:]
+
+
+def _backward(context: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    input, weight = context.saved_tensors
+    matrix = (math.prod(input.shape[:-1]), input.shape[-1])
+    grad_input, grad_weight, _ = rms_norm_backward(
+        grad_out.reshape(matrix), input.reshape(matrix), weight, *context.options
+    )
+    return grad_input.view(input.shape), grad_weight, None, None
+
+
+rms_norm.register_autograd(_backward, setup_context=_save_for_backward)
 rmsnorm2d_fwd = rms_norm
 
 
@@ -49,3 +97,10 @@ def rmsnorm2d_fwd_with_add(
     Either output may be one of the inputs. gemma_norm multiplies by 1 + weight.
     use_model_sensitive_rmsnorm=1 rounds the sum first, and again before it multiplies by the weight.
     """
+
+
+def __getattr__(name: str) -> Any:
+    # AITER keeps the quantising norms here too. They register more ops, which a plain norm need not wait for.
+    if name == "norm_quant" or name in FAMILIES["rmsnorm_quant"]:
+        return getattr(import_module("jitops.ops.rmsnorm_quant"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,10 +3,21 @@
 import torch
 from torch import Tensor
 
+from jitops.reference.quant import write_dynamic
+
+
+def _sum(input: Tensor, residual: Tensor | None, sensitive: int) -> Tensor:
+    h = input.float() if residual is None else input.float() + residual.float()
+    return h.to(input.dtype).float() if sensitive else h
+
+
+def _inverse_rms(h: Tensor, epsilon: float) -> Tensor:
+    return torch.rsqrt(h.square().mean(-1, keepdim=True) + epsilon)
+
 
 def _normalised(h: Tensor, weight: Tensor, epsilon: float, gemma_norm: bool, sensitive: int) -> Tensor:
     """The unrounded norm of fp32 values."""
-    unit = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + epsilon)
+    unit = h * _inverse_rms(h, epsilon)
     if sensitive:
         unit = unit.to(weight.dtype).float()
     return unit * (weight.float().reshape(h.shape[-1]) + gemma_norm)
@@ -14,6 +25,17 @@ def _normalised(h: Tensor, weight: Tensor, epsilon: float, gemma_norm: bool, sen
 
 def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int = 0) -> Tensor:
     return _normalised(input.float(), weight, epsilon, False, use_model_sensitive_rmsnorm).to(input.dtype)
+
+
+def rms_norm_backward(
+    grad_out: Tensor, input: Tensor, weight: Tensor, epsilon: float, sensitive: int
+) -> tuple[Tensor, Tensor]:
+    """The gradients of a matrix and of its weight."""
+    g, r = grad_out.float(), _inverse_rms(input.float(), epsilon)
+    unit, weighted = input.float() * r, g * weight.float().flatten()
+    grad_input = r * (weighted - unit * (weighted * unit).mean(-1, keepdim=True))
+    grad_weight = (g * (unit.to(input.dtype) if sensitive else unit)).sum(0)
+    return grad_input.to(input.dtype), grad_weight.to(input.dtype).view(weight.shape)
 
 
 def rmsnorm2d_fwd_with_add(
@@ -26,8 +48,27 @@ def rmsnorm2d_fwd_with_add(
     gemma_norm: bool = False,
     use_model_sensitive_rmsnorm: int = 0,
 ) -> None:
-    h = input.float() + residual_in.float()
-    if use_model_sensitive_rmsnorm:
-        h = h.to(input.dtype).float()
+    h = _sum(input, residual_in, use_model_sensitive_rmsnorm)
     out.copy_(_normalised(h, weight, epsilon, gemma_norm, use_model_sensitive_rmsnorm))
     residual_out.copy_(h)
+
+
+def norm_quant(
+    out: Tensor,
+    yscale: Tensor,
+    unquantised: Tensor | None,
+    input: Tensor,
+    residual_in: Tensor | None,
+    residual_out: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    sensitive: int,
+    group_size: int,
+    shuffle_scale: bool,
+) -> None:
+    h = _sum(input, residual_in, sensitive)
+    y = _normalised(h, weight, epsilon, False, sensitive)
+    write_dynamic(out, yscale, y, group_size, shuffle_scale)
+    for tensor, values in ((unquantised, y), (residual_out, h)):
+        if tensor is not None:
+            tensor.copy_(values)

@@ -1,10 +1,12 @@
 import random
+from functools import partial
 
 import pytest
 import torch
 
 import jitops
 
+from support import numerics
 from support.numerics import (
     FLOAT_DTYPES,
     assert_rounded,
@@ -22,9 +24,7 @@ WIDTHS = [1, 8, 24, 111, 128, 264, 1024, 3584, 8192, 8200, 16392, 32768, 32776, 
 every_dtype = pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=dtype_id)
 
 
-def exact_norm(h, weight, epsilon=EPSILON):
-    h = h.double()
-    return h / (h.square().mean(-1, keepdim=True) + epsilon).sqrt() * weight.double()
+exact_norm = partial(numerics.exact_norm, epsilon=EPSILON)
 
 
 def add_norm(input, residual, weight, **options):
@@ -204,3 +204,79 @@ def test_a_chain_of_overlapped_launches_in_a_graph():
     graph.replay()
     assert torch.equal(result, chain(torch.cuda.synchronize))
     assert torch.equal(result, chain())
+
+
+def assert_gradients(input, weight, grad, **options):
+    leaves = input.detach().requires_grad_(), weight.detach().requires_grad_()
+    actual = torch.autograd.grad(jitops.rms_norm(*leaves, EPSILON, **options), leaves, grad)
+    x, w = (leaf.detach().double().requires_grad_() for leaf in leaves)
+    exact = torch.autograd.grad(exact_norm(x, w), (x, w), grad.double())
+    # Both are sums of terms that may cancel, so fp32's error goes with the terms' size.
+    r = (x.square().mean(-1, keepdim=True) + EPSILON).rsqrt()
+    weighted, unit = (grad * w).abs(), (x * r).abs()
+    assert_rounded(actual[0], exact[0], r * (weighted + unit * (weighted * unit).mean(-1, keepdim=True)))
+    assert_rounded(actual[1], exact[1], (grad.abs() * unit).reshape(-1, x.shape[-1]).sum(0))
+    return actual
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    "shape", [(70, 1), (300, 8), (45, 111), (45, 128), (9, 3584), (3, 8192), (3, 8200), (2, 65536)], ids=str
+)
+def test_backward(device, dtype, shape):
+    input, grad = (normal(*shape, dtype=dtype, device=device) for _ in range(2))
+    assert_gradients(input, normal(shape[1], dtype=dtype, device=device), grad)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_backward_of_any_strides(device, seed):
+    rng = random.Random(seed)
+    dtype = rng.choice(FLOAT_DTYPES)
+    shape = [*(rng.randint(1, 5) for _ in range(rng.randint(0, 3))), rng.choice([7, 16, 272])]
+    input, grad, weight = (random_view(rng, sizes, dtype, device) for sizes in (shape, shape, shape[-1:]))
+    assert_gradients(input, weight, grad if seed % 3 else grad.flatten()[0].expand(shape))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(5000, 4096), (200000, 128), (2000, 12288), (3000, 1001), (2**18 + 8, 8192)], ids=str
+)
+def test_backward_of_many_rows_is_right_and_repeatable(shape):
+    input, grad = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    weight = input[0].clone()
+    grad[: -min(shape[0], 2**27 // shape[1])] = 0  # past 2^31 elements, only the last rows fit in float64
+    leaves = input.requires_grad_(), weight.requires_grad_()
+    first, second = (torch.autograd.grad(jitops.rms_norm(*leaves, EPSILON), leaves, grad) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+    tail = slice(-min(shape[0], 2**27 // shape[1]), None)
+    checked = assert_gradients(input[tail], weight, grad[tail])
+    assert torch.equal(first[0][tail], checked[0])
+    torch.testing.assert_close(first[1], checked[1], rtol=2**-7, atol=1e-2)
+
+
+def test_backward_of_no_rows_and_with_model_sensitive_rounding(device):
+    weight = normal(64, dtype=torch.bfloat16, device=device).requires_grad_()
+    jitops.rms_norm(weight.new_empty(0, 64), weight, EPSILON).sum().backward()
+    assert not weight.grad.any()
+    input, grad = (normal(500, 64, dtype=torch.bfloat16, device=device) for _ in range(2))
+    terms = grad.double() * jitops.rms_norm(input, torch.ones_like(weight), EPSILON)
+    [actual] = torch.autograd.grad(jitops.rms_norm(input, weight, EPSILON, 1), weight, grad)
+    # A few elements of the norm lie so near a tie that the two kernels round them apart.
+    assert (
+        (actual - terms.sum(0)).abs() <= ulp(terms.sum(0), torch.bfloat16) / 2 + 1e-3
+    ).double().mean() > 0.9
+
+
+def test_backward_is_traceable(device):
+    input = normal(2, 5, 256, dtype=torch.bfloat16, device=device).requires_grad_()
+    weight = normal(256, dtype=torch.bfloat16, device=device).requires_grad_()
+    torch.library.opcheck(jitops.rms_norm.overload, (input, weight, EPSILON, 0))
+
+    def loss(x, w):
+        return jitops.rms_norm(x, w, EPSILON).float().square().sum()
+
+    eager, traced = (
+        torch.autograd.grad(f(input, weight), (input, weight))
+        for f in (loss, torch.compile(loss, fullgraph=True, dynamic=True))
+    )
+    assert all(map(torch.equal, eager, traced))

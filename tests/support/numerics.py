@@ -33,6 +33,11 @@ def assert_rounded(actual, exact, magnitude=None, fp32_ulps=16):
     )
 
 
+def exact_norm(h, weight, epsilon):
+    h = h.double()
+    return h / (h.square().mean(-1, keepdim=True) + epsilon).sqrt() * weight.double()
+
+
 def random_view(random, shape, dtype, device):
     """Random data of a shape, with its dimensions permuted, padded, stepped and offset in memory."""
     order = list(range(len(shape)))

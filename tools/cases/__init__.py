@@ -12,7 +12,6 @@ import torch
 from kernel_timing import Case
 from torch import Tensor
 
-
 Function = Callable[..., Any]
 
 

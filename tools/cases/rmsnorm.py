@@ -7,6 +7,8 @@ from torch import Tensor
 
 import jitops
 from cases import activations, compiled, from_flashinfer, normal, over
+from cases.quant import quantised
+from jitops.ops.rmsnorm import rms_norm_backward
 
 EPSILON = 1e-6
 NORM_SHAPES = [(1, 8192), (128, 8192), (4096, 4096), (32768, 8192)]
@@ -52,7 +54,56 @@ def add_norm(rows: int, width: int) -> Case:
     )
 
 
+def add_norm_quant(rows: int, width: int, group: int) -> Case:
+    weight = normal(width)
+
+    def traced(x: Tensor, residual: Tensor) -> tuple[Tensor, ...]:
+        h = x.float() + residual.float()
+        return *quantised(norm_in_fp32(h, weight), group), h.to(x.dtype)
+
+    def ours(x: Tensor, residual: Tensor) -> tuple[Tensor, ...]:
+        out, total = torch.empty_like(x, dtype=jitops.fp8_dtype()), torch.empty_like(x)
+        scales = x.new_empty(rows, width // group, dtype=torch.float32)
+        jitops.rmsnorm2d_fwd_with_add_dynamicquant(
+            out, x, residual, total, scales, weight, EPSILON, group_size=group
+        )
+        return out, scales, total
+
+    name = f"add + norm + {'per-token' if group == width else 'group'} fp8 {rows}x{width}"
+    moved = rows * (width * 7 + width // group * 4)
+    return Case(
+        name, moved, partial(activations, 2, rows, width), {"jitops": ours, "torch.compile": compiled(traced)}
+    )
+
+
+def backward(rows: int, width: int) -> Case:
+    weight = normal(width)
+
+    def make_inputs() -> tuple[Tensor, ...]:
+        grad, x = activations(2, rows, width)
+        return grad, x, torch.rsqrt(x.float().square().mean(-1, keepdim=True) + EPSILON)
+
+    # The peers get the forward's rsqrt, which their autograd saves.
+    def traced(grad: Tensor, x: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
+        unit, weighted = x.float() * r, grad.float() * weight.float()
+        grad_x = r * (weighted - unit * (weighted * unit).mean(-1, keepdim=True))
+        return grad_x.to(x.dtype), (grad.float() * unit).sum(0).to(x.dtype)
+
+    contenders = {
+        "jitops": lambda grad, x, r: rms_norm_backward(grad, x, weight, EPSILON, 0)[:2],
+        "torch.compile": compiled(traced),
+        "torch": lambda grad, x, r: torch.ops.aten._fused_rms_norm_backward(
+            grad, x, [width], r, weight, [True, True]
+        ),
+    }
+    return Case(f"norm backward {rows}x{width}", rows * width * 6, make_inputs, contenders)
+
+
 GROUPS = {
     "norm": over(NORM_SHAPES, norm),
     "add_norm": over(NORM_SHAPES, add_norm),
+    "add_norm_quant": over(
+        [(*shape, shape[1]) for shape in NORM_SHAPES] + [(4096, 4096, 128)], add_norm_quant
+    ),
+    "norm_backward": over([*NORM_SHAPES[1:], (8192, 16384)], backward),
 }

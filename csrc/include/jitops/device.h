@@ -43,6 +43,31 @@ JITOPS_DEVICE float rsqrt(float x) {
 #endif
 }
 
+// Within a few units in the last place, more for exp of a large magnitude, and without subnormal results.
+JITOPS_DEVICE float approximate_exp(float x) {
+#if defined(JITOPS_CUDA)
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+  return result;
+#elif defined(JITOPS_HIP)
+  return __expf(x);
+#else
+  return expf(x);
+#endif
+}
+
+JITOPS_DEVICE float approximate_reciprocal(float x) {
+#if defined(JITOPS_CUDA)
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#elif defined(JITOPS_HIP)
+  return __builtin_amdgcn_rcpf(x);
+#else
+  return 1 / x;
+#endif
+}
+
 // The block's Launch::shared_bytes, aligned to 16.
 template <class Type>
 JITOPS_DEVICE Type* dynamic_shared() {

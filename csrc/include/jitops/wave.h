@@ -1,7 +1,7 @@
 // Shuffles and reductions. Every lane of a wave must take part in each.
 #pragma once
 
-#include <jitops/device.h>
+#include <jitops/vector.h>
 
 namespace jitops {
 
@@ -35,7 +35,20 @@ JITOPS_DEVICE Type shuffle_xor(Type value, int mask) {
 #endif
 }
 
+template <class Type, int Width>
+JITOPS_DEVICE Vector<Type, Width> shuffle_xor(Vector<Type, Width> values, int mask) {
+  JITOPS_UNROLL
+  for (int i = 0; i < Width; ++i) values[i] = shuffle_xor(values[i], mask);
+  return values;
+}
+
 struct Sum {
+  template <class Type, int Width>
+  JITOPS_DEVICE Vector<Type, Width> operator()(Vector<Type, Width> a, Vector<Type, Width> b) const {
+    JITOPS_UNROLL
+    for (int i = 0; i < Width; ++i) a[i] += b[i];
+    return a;
+  }
   template <class Type>
   JITOPS_DEVICE Type operator()(Type a, Type b) const {
     return a + b;

@@ -1,0 +1,87 @@
+// Quantisation with a scale for each row or group, optionally of act(first half) * second half.
+#include "params.h"
+#include "target_device.h"
+
+namespace {
+
+using namespace jitops;
+
+constexpr int kWidest = kVectorWidth<Element>;
+
+template <int Kind>
+JITOPS_DEVICE float activate(float x) {
+  if (Kind == kGelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
+  // 0.5 (1 + tanh(u)) is sigmoid(2u), which loses nothing to cancellation.
+  const float argument = Kind == kSilu ? x : x * (1.59576912f + 0.07135482f * x * x);
+  return x * approximate_reciprocal(1 + approximate_exp(-argument));
+}
+
+JITOPS_DEVICE float ceiling(const DynamicParams& p) { return p.amax_ceiling ? *p.amax_ceiling : INFINITY; }
+
+// Waits for the previous kernel, which may have written the limit.
+JITOPS_DEVICE rows::Row limited_row(const DynamicParams& p, uint32_t block) {
+  rows::Row row(p.extent, block);
+  await_previous_kernel();
+  if (p.row_limit && row.of<1>(p.target.scales).data - p.first_scale >= *p.row_limit * p.scales_per_limit)
+    row.width = 0;
+  return row;
+}
+
+template <int Kind, int Count>
+JITOPS_DEVICE quant::Held<Count, kWidest> read(const DynamicParams& p, const rows::Row& row,
+                                               const rows::Share<Count, kWidest>& share) {
+  auto span = row.of<kWidest>(p.input);
+  Vector<Packed<Element>, Count> first = share.read(span), second;
+  span.data += p.extent.width;
+  if (Kind != kNoActivation) second = share.read(span);
+  quant::Held<Count, kWidest> values;
+  JITOPS_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    values[i] = to_float(first[i]);
+    if constexpr (Kind != kNoActivation) {
+      const auto factors = to_float(second[i]);
+      JITOPS_UNROLL
+      for (int j = 0; j < kWidest; ++j) values[i][j] = activate<Kind>(values[i][j]) * factors[j];
+    }
+  }
+  return values;
+}
+
+template <int Count>
+JITOPS_DEVICE void per_row(const DynamicParams& p) {
+  const rows::Row row = limited_row(p, blockIdx.x);
+  const rows::Share<Count, kWidest> share(row);
+  quant::write_row(p.target, row, share, read<kNoActivation>(p, row, share), ceiling(p));
+}
+
+// Groups are independent, so a row is cut into tiles, and even a single row spreads over the GPU.
+template <int Kind>
+JITOPS_DEVICE void per_group(const DynamicParams& p) {
+  const rows::Row row = limited_row(p, blockIdx.x / p.tiles);
+  const rows::Share<kTileVectors, kWidest> share(row, blockIdx.x % p.tiles);
+  quant::write_groups(p.target, row, share, read<Kind>(p, row, share), ceiling(p));
+}
+
+JITOPS_DEVICE void streamed(const DynamicParams& p) {
+  const rows::Row row = limited_row(p, blockIdx.x);
+  const auto input = row.of<1>(p.input);
+  auto value = [&](int64_t column) {
+    const float x = to_float(*input.at(column));
+    if (p.activation == kNoActivation) return x;
+    const float active = p.activation == kSilu   ? activate<kSilu>(x)
+                         : p.activation == kGelu ? activate<kGelu>(x)
+                                                 : activate<kGeluTanh>(x);
+    return active * to_float(*input.at(p.extent.width + column));
+  };
+  quant::write_streamed(p.target, row, p.extent.width, ceiling(p), value, value);
+}
+
+}  // namespace
+
+ROW_KERNEL(per_row_2, DynamicParams, per_row<2>)
+ROW_KERNEL(per_row_4, DynamicParams, per_row<4>)
+ROW_KERNEL(per_group_plain, DynamicParams, per_group<kNoActivation>)
+ROW_KERNEL(per_group_silu, DynamicParams, per_group<kSilu>)
+ROW_KERNEL(per_group_gelu, DynamicParams, per_group<kGelu>)
+ROW_KERNEL(per_group_gelu_tanh, DynamicParams, per_group<kGeluTanh>)
+ROW_KERNEL(dynamic_strided, DynamicParams, streamed)

@@ -1,0 +1,136 @@
+// quant's exports: they check their arguments and choose a kernel.
+#include "params.h"
+#include "target_host.h"
+
+namespace {
+
+using jitops::MutTensor;
+using jitops::Optional;
+using jitops::Tensor;
+using DynamicKernel = jitops::Kernel<DynamicParams>;
+using PerTensorKernel = jitops::Kernel<PerTensorParams>;
+
+constexpr int kWidest = 16 / sizeof(Element);
+constexpr int kTileThreads = 128;
+
+DynamicKernel per_row_2{"dynamic", "per_row_2"}, per_row_4{"dynamic", "per_row_4"};
+DynamicKernel dynamic_strided{"dynamic", "dynamic_strided"};
+// By activation.
+DynamicKernel per_group[] = {{"dynamic", "per_group_plain"},
+                             {"dynamic", "per_group_silu"},
+                             {"dynamic", "per_group_gelu"},
+                             {"dynamic", "per_group_gelu_tanh"}};
+jitops::Kernel<float*> reset_scale{"per_tensor", "reset_scale"};
+// By whether they are vectorised.
+PerTensorKernel raise_scale[] = {{"per_tensor", "raise_scale_strided"},
+                                 {"per_tensor", "raise_scale_vectorised"}};
+PerTensorKernel apply_scale[] = {{"per_tensor", "apply_scale_strided"},
+                                 {"per_tensor", "apply_scale_vectorised"}};
+
+int64_t tile_threads(int64_t vectors) {
+  const int64_t threads = rows::ceil_div(vectors, kTileVectors);
+  return threads < kTileThreads ? threads : kTileThreads;
+}
+
+jitops::Launch tiled(const rows::Layout::Slab& slab, jitops::Extent block, int64_t tiles) {
+  const jitops::Extent grid = slab.grid(block.y);
+  return {{grid.x * tiles, grid.y, grid.z}, block, 0, true};
+}
+
+template <class Value>
+const Value* one_value(const char* name, Optional<Tensor> tensor) {
+  if (!tensor) return nullptr;
+  rows::check_dtype<Value>(name, *tensor);
+  JITOPS_CHECK(tensor->numel() == 1, name, " must hold one value, not have shape ", tensor->shape());
+  return tensor->data<Value>();
+}
+
+// `parts` is how many times as wide the input is.
+void check_shapes(Tensor out, Tensor input, int parts) {
+  JITOPS_CHECK(input.ndim() > 0, "input must have at least one dimension");
+  JITOPS_CHECK(input.size(-1) % parts == 0, "input's last dimension must be even, and is ", input.size(-1));
+  JITOPS_CHECK(input.size(-1) < int64_t(1) << 31, "rows may have fewer than 2^31 elements, not ",
+               input.size(-1));
+  bool fits = out.ndim() == input.ndim() && out.size(-1) * parts == input.size(-1);
+  for (int i = 0; fits && i < input.ndim() - 1; ++i) fits = out.size(i) == input.size(i);
+  JITOPS_CHECK(fits, "out has shape ", out.shape(), ", but input has ", input.shape());
+  rows::check_apart("out", out, "input", input);
+}
+
+void dynamic_quant(MutTensor out, Tensor input, MutTensor scales, int64_t group_size, bool shuffled,
+                   int activation, Optional<Tensor> scale_ub, Optional<Tensor> num_rows,
+                   int num_rows_factor) {
+  JITOPS_CHECK(activation >= kNoActivation && activation <= kGeluTanh, "there is no activation ", activation);
+  check_shapes(out, input, activation == kNoActivation ? 1 : 2);
+  quant::HostTarget target(out, "scales", scales, group_size, shuffled);
+  rows::check_apart("scales", scales, "input", input);
+  JITOPS_CHECK(!num_rows || target.row_step(), "with num_rows, scales must be contiguous");
+  JITOPS_CHECK(num_rows_factor >= 1, "num_rows_factor must be positive, and is ", num_rows_factor);
+  DynamicParams p{};
+  p.activation = activation;
+  p.amax_ceiling = one_value<float>("scale_ub", scale_ub);
+  p.row_limit = one_value<int32_t>("num_rows", num_rows);
+  p.scales_per_limit = target.row_step() * num_rows_factor;
+  p.first_scale = scales.data<float>();
+
+  const int64_t width = out.size(-1), vectors = width / kWidest;
+  const bool vectorised = rows::is_vectorised(input, kWidest) && rows::is_vectorised(out, kWidest);
+  DynamicKernel* kernel = &dynamic_strided;
+  jitops::Extent block = rows::block_for(rows::ceil_div(width, 4));
+  p.tiles = 1;
+  if (vectorised && target.fits_a_wave(kWidest) && (activation != kNoActivation || !target.is_per_row())) {
+    kernel = &per_group[activation];
+    block = target.block_for(tile_threads(vectors), kWidest);
+    p.tiles = rows::ceil_div(vectors, block.x * kTileVectors);
+  } else if (vectorised && target.is_per_row() && activation == kNoActivation && vectors <= 4 * 1024) {
+    const int held = rows::vectors_to_hold(out.numel() / width, vectors);
+    kernel = held == 2 ? &per_row_2 : &per_row_4;
+    block = rows::block_for(rows::ceil_div(vectors, held));
+  }
+
+  rows::Layout layout(out);
+  const int input_slot = layout.add(input);
+  target.add_to(layout);
+  layout.for_each_slab([&](const rows::Layout::Slab& slab) {
+    p.input = slab.view<const Element>(input_slot), p.target = target.in(slab), p.extent = slab.extent;
+    (*kernel)(tiled(slab, block, p.tiles), p);
+  });
+}
+JITOPS_EXPORT(dynamic_quant);
+
+void per_tensor_pass(PerTensorKernel* kernels, Tensor out, Tensor input, float* scale) {
+  const bool vectorised = rows::is_vectorised(input, kWidest) && rows::is_vectorised(out, kWidest);
+  const int64_t vectors = input.size(-1) / (vectorised ? kWidest : 1);
+  rows::Layout layout(input);
+  const int input_slot = layout.add(input), out_slot = layout.add(out);
+  layout.for_each_slab([&](const rows::Layout::Slab& slab) {
+    const jitops::Extent block = rows::block_for(tile_threads(vectors));
+    const uint32_t tiles = rows::ceil_div(vectors, block.x * kTileVectors);
+    kernels[vectorised](
+        tiled(slab, block, tiles),
+        {slab.view<const Element>(input_slot), slab.view<quant::Code>(out_slot), slab.extent, tiles, scale});
+  });
+}
+
+float* checked_scale(Tensor out, Tensor input, Tensor scale) {
+  check_shapes(out, input, 1);
+  rows::check_writable("out", out);
+  rows::check_apart("scale", scale, "out", out);
+  return const_cast<float*>(one_value<float>("scale", scale));
+}
+
+void static_per_tensor_quant(MutTensor out, Tensor input, Tensor scale) {
+  per_tensor_pass(apply_scale, out, input, checked_scale(out, input, scale));
+}
+JITOPS_EXPORT(static_per_tensor_quant);
+
+void dynamic_per_tensor_quant(MutTensor out, Tensor input, MutTensor scale) {
+  float* written = checked_scale(out, input, scale);
+  rows::check_apart("scale", scale, "input", input);
+  reset_scale({1, 1, 0, true}, written);
+  per_tensor_pass(raise_scale, out, input, written);
+  per_tensor_pass(apply_scale, out, input, written);
+}
+JITOPS_EXPORT(dynamic_per_tensor_quant);
+
+}  // namespace

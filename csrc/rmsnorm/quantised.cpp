@@ -1,0 +1,48 @@
+// The export of RMSNorm fused with quantisation: it chooses a kernel.
+#include "../quant/target_host.h"
+#include "norm_host.h"
+#include "quantised_params.h"
+
+namespace {
+
+using jitops::MutTensor;
+using jitops::Optional;
+using jitops::Tensor;
+using Kernel = jitops::Kernel<QuantisedParams>;
+
+// By whether they add a residual.
+Kernel held_2[] = {{"quantised", "quantised_held_2"}, {"quantised", "add_quantised_held_2"}};
+Kernel held_4[] = {{"quantised", "quantised_held_4"}, {"quantised", "add_quantised_held_4"}};
+Kernel strided{"quantised", "quantised_strided"};
+
+Optional<Tensor> as_read(Optional<MutTensor> tensor) {
+  return tensor ? Optional<Tensor>(*tensor) : Optional<Tensor>();
+}
+
+void norm_quant(MutTensor out, MutTensor yscale, Optional<MutTensor> unquantised, Tensor input,
+                Optional<Tensor> residual_in, Optional<MutTensor> residual_out, Tensor weight, double epsilon,
+                int model_sensitive, int64_t group_size, bool shuffled) {
+  rmsnorm::Norm norm(as_read(unquantised), input, residual_in, as_read(residual_out), weight, epsilon, false,
+                     model_sensitive);
+  rows::check_shape("out", out, input);
+  quant::HostTarget target(out, "yscale", yscale, group_size, shuffled);
+  rows::check_apart("out", out, "input", input);
+  rows::check_apart("yscale", yscale, "input", input);
+  target.add_to(norm.layout);
+
+  const int64_t vectors = norm.width() / kWidest;
+  Kernel* kernel = &strided;
+  jitops::Extent block = rows::block_for(rows::ceil_div(norm.width(), 4));
+  if (norm.is_vectorised() && rows::is_vectorised(out, kWidest) && vectors <= 4 * 1024 &&
+      (target.is_per_row() || target.fits_a_wave(kWidest))) {
+    const int held = rows::vectors_to_hold(norm.row_count(), vectors);
+    kernel = &(held == 2 ? held_2 : held_4)[norm.adds()];
+    block = target.block_for(rows::ceil_div(vectors, held), kWidest);
+  }
+  norm.layout.for_each_slab([&](const rows::Layout::Slab& slab) {
+    (*kernel)({slab.grid(block.y), block, 0, true}, {norm.params_for(slab), target.in(slab)});
+  });
+}
+JITOPS_EXPORT(norm_quant);
+
+}  // namespace

@@ -1,0 +1,39 @@
+// RMSNorm whose unrounded result is quantised, with a scale for each row or group.
+#include "../quant/target_device.h"
+#include "norm_device.h"
+#include "quantised_params.h"
+
+namespace {
+
+template <int Count, bool Add>
+JITOPS_DEVICE void held(const QuantisedParams& p) {
+  const rmsnorm::HeldRow<Count, Add> norm(p.norm);
+  quant::Held<Count, kWidest> y;
+  JITOPS_UNROLL
+  for (int i = 0; i < Count; ++i) y[i] = norm.result(p.norm, i);
+  if (p.norm.out.data) {
+    JITOPS_UNROLL
+    for (int i = 0; i < Count; ++i)
+      if (norm.share.valid[i]) norm.row.template of<kWidest>(p.norm.out).write(norm.share.column[i], y[i]);
+  }
+  if (p.target.group == p.norm.extent.width)
+    quant::write_row(p.target, norm.row, norm.share, y);
+  else
+    quant::write_groups(p.target, norm.row, norm.share, y);
+}
+
+JITOPS_DEVICE void streamed(const QuantisedParams& p) {
+  const rmsnorm::StreamedRow<1> norm(p.norm);
+  quant::write_streamed(
+      p.target, norm.row, p.norm.extent.width, INFINITY,
+      [&](int64_t column) { return norm.result(column, norm.sum(column))[0]; },
+      [&](int64_t column) { return norm.finish(column)[0]; });
+}
+
+}  // namespace
+
+ROW_KERNEL(quantised_held_2, QuantisedParams, held<2, false>)
+ROW_KERNEL(quantised_held_4, QuantisedParams, held<4, false>)
+ROW_KERNEL(add_quantised_held_2, QuantisedParams, held<2, true>)
+ROW_KERNEL(add_quantised_held_4, QuantisedParams, held<4, true>)
+ROW_KERNEL(quantised_strided, QuantisedParams, streamed)

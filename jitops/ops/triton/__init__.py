@@ -1,0 +1,1 @@
+"""The import paths under which AITER keeps its Triton kernels. Nothing here uses Triton."""
