@@ -27,6 +27,11 @@ def test_the_wheel_runs_the_main_job(tmp_path):
     wheel = build("wheel", next(tmp_path.glob("jitops-*")))
     assert "-cp310-abi3-" in wheel.name
     zipfile.ZipFile(wheel).extractall(site := tmp_path / "site-packages")
+    for package in ("jitops", "csrc"):
+        files = [path.relative_to(source.root) for path in (source.root / package).rglob("*.*")]
+        assert not [
+            file for file in files if not (site / file).exists() and not (site / "jitops" / file).exists()
+        ]
     # Any bound could make pip replace a user's own build of torch.
     assert "Requires-Dist: torch\n" in next(site.glob("*.dist-info/METADATA")).read_text()
 
