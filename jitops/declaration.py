@@ -30,8 +30,8 @@ def check_module_name(name: str) -> str:
 
 def macro_text(value: object) -> str:
     """A value as the text of a macro. A dtype of torch, NumPy or CuPy gives its bare name."""
-    if isinstance(value, str):
-        return value
+    if value is None or isinstance(value, str):
+        return value or ""
     return str(int(value)) if isinstance(value, bool) else str(value).removeprefix("torch.")
 
 
@@ -81,7 +81,7 @@ def _source(given: StrPath | Source, suffixes: Sequence[str]) -> Source:
 def _code_object(given: StrPath | tuple[str, StrPath]) -> tuple[str, Source]:
     name, path = given if isinstance(given, tuple) else (None, given)
     source = _source(path, CODE_OBJECT_SUFFIXES)
-    name = name or source.name.removesuffix(source.suffix)
+    name = name or os.path.splitext(source.name)[0]
     if not _IDENTIFIER.fullmatch(name):
         raise ValueError(
             f"a code object's name must be a C identifier, not {name!r}: list it as (name, path)"
@@ -92,7 +92,7 @@ def _code_object(given: StrPath | tuple[str, StrPath]) -> tuple[str, Source]:
 def _define(name: str, value: object) -> tuple[str, str]:
     if not _IDENTIFIER.fullmatch(name):
         raise ValueError(f"{name!r} is not a macro name")
-    text = _one_line(f"the value of {name}", "" if value is None else macro_text(value))
+    text = _one_line(f"the value of {name}", macro_text(value))
     if text.rstrip().endswith("\\"):
         raise ValueError(f"the value of {name} must not end in a backslash")
     return name, text
@@ -113,6 +113,7 @@ class Declaration:
         name: str,
         sources: PerArch[StrPath | Source],
         include_dirs: Sequence[StrPath],
+        depends: Sequence[StrPath],
         defines: Mapping[str, object],
         flags: PerArch[str],
         link_flags: PerArch[str],
@@ -124,6 +125,7 @@ class Declaration:
         self.name = check_module_name(name)
         self.sources = _per_arch("sources", sources, lambda path: _source(path, SOURCE_SUFFIXES))
         self.include_dirs = tuple(map(_absolute, _listed("include_dirs", include_dirs)))
+        self.depends = tuple(Source(*os.path.split(_absolute(path))) for path in _listed("depends", depends))
         if not isinstance(defines, Mapping):
             raise TypeError(f"defines must map macro names to values, not be {defines!r}")
         self.defines = tuple(_define(name, value) for name, value in defines.items())
@@ -163,6 +165,7 @@ class Declaration:
             sources=tuple(dict.fromkeys(chosen(self.sources))),
             code_objects=code_objects,
             include_dirs=self.include_dirs,
+            depends=self.depends,
             defines=tuple({**dict(self.defines), **dict(variant)}.items()),
             flags=chosen(self.flags),
             link_flags=chosen(self.link_flags),

@@ -79,7 +79,7 @@ def expand_archs(texts: Iterable[str]) -> list[str]:
     for word in re.findall(r"[^,;\s]+", " ".join(texts)) or ["native"]:
         matches = gpu_archs() if word.lower() == "native" else [archs.canonical(word)]
         if not matches:
-            raise ValueError(f"no GPU is visible, so name the arch: pass --arch with {archs.EXAMPLES}")
+            raise ValueError(f"no GPU is visible, so pass --arch (or arch=) with {archs.EXAMPLES}")
         found += matches
     return list(dict.fromkeys(found))
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from jitops import archs, devices, settings
-from jitops.build import commits, lookup, messages
+from jitops.build import commits, lookup, messages, toolchains
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
 from jitops.build.recipe import Recipe
@@ -40,8 +40,12 @@ def load(recipe: Recipe, device: devices.Device, loaded_path: str | None = None)
 def prove_loadable(recipes: Sequence[Recipe], device: devices.Device) -> None:
     """Raises what a first call would. Builds at most one of the recipes, and makes no GPU context."""
     unattached = device._replace(driver=0)
-    if missing := [recipe for recipe in recipes if not _load_cached(recipe, unattached, [])]:
+    missing = [recipe for recipe in recipes if not _load_cached(recipe, unattached, [])]
+    if len(missing) == len(recipes):
         load(missing[0], unattached)
+    elif missing:
+        _require_permission_to_build(missing[0], [])
+        toolchains.find(missing[0].backend)
 
 
 def _load_cached(recipe: Recipe, device: devices.Device, misfits: list[str]) -> tuple[object, str] | None:

@@ -39,6 +39,7 @@ class Module:
         sources: PerArch[StrPath | Source],
         *,
         include_dirs: Sequence[StrPath] = (),
+        depends: Sequence[StrPath] = (),
         defines: Mapping[str, object] | None = None,
         flags: PerArch[str] = (),
         link_flags: PerArch[str] = (),
@@ -50,6 +51,7 @@ class Module:
             name,
             sources,
             include_dirs,
+            depends,
             defines or {},
             flags,
             link_flags,
@@ -79,9 +81,7 @@ class Module:
         """This module with one value for each of its variants' macros."""
         chosen = self._choose(choice)
         if chosen not in self._narrowed:
-            narrowed = object.__new__(Module)
-            narrowed._adopt(self._declaration, {chosen: self._libraries[chosen]})
-            self._narrowed[chosen] = narrowed
+            self._narrowed[chosen] = _module_of(self._declaration, {chosen: self._libraries[chosen]})
         return self._narrowed[chosen]
 
     def build(self, arch: str = "native") -> Path:
@@ -108,7 +108,7 @@ class Module:
     def available(self, device: object = None) -> Availability:
         """Whether calls on a device will work: by default the current GPU, or the CPU if there is none.
 
-        Never raises. It proves its answer by building one variant, if none is cached.
+        Never raises. It is true if every variant is cached or can be built, and builds one if none is cached.
         """
         from jitops import devices, loading
 
@@ -132,6 +132,13 @@ class Module:
             raise AttributeError(self._choice_needed())
         function = self.__dict__[export] = self[export]
         return function
+
+    def __deepcopy__(self, memo: object) -> "Module":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        unloaded = {variant: Library(self._declaration, variant) for variant in self._libraries}
+        return _module_of, (self._declaration, unloaded)
 
     def __repr__(self) -> str:
         variants = [describe_variant(variant) for variant in self._libraries if variant]
@@ -163,6 +170,12 @@ class Module:
         return next(iter(self._libraries.values()))
 
 
+def _module_of(declaration: Declaration, libraries: dict[Variant, Library]) -> Module:
+    module = object.__new__(Module)
+    module._adopt(declaration, libraries)
+    return module
+
+
 def load_inline(name: str, source: str, *, language: str = "cu", **options: Any) -> Module:
     """A Module of source text in "cu", "hip" or "cpp". `options` are Module's, and it is just as lazy."""
     if not isinstance(source, str):
@@ -171,8 +184,14 @@ def load_inline(name: str, source: str, *, language: str = "cu", **options: Any)
 
 
 def _declaring_file() -> str | None:
+    """The file whose import declares the module, perhaps through a helper; or else the one that called."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals is globals():
         frame = frame.f_back
+    imported = frame
+    while imported.f_back and imported.f_code.co_name != "<module>":
+        imported = imported.f_back
+    if imported.f_code.co_name == "<module>" and imported.f_globals.get("__name__") != "__main__":
+        frame = imported
     path = frame.f_globals.get("__file__")
     return os.path.abspath(path) if path and path.endswith(".py") else None

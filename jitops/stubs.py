@@ -25,6 +25,9 @@ class StubSignature:
         hints = typing.get_type_hints(stub)
         self._types = [self._type_of(parameter, hints) for parameter in self._parameters]
         self.tensors = [i for i, (_, letter) in enumerate(self._types) if letter in "to"]
+        self.scalars: dict[int, type] = {
+            i: hints[name] for i, name in enumerate(self.names) if i not in self.tensors
+        }
         self.required = [i for i, (_, letter) in enumerate(self._types) if letter == "t"]
 
         mutates = [mutates] if isinstance(mutates, str) else mutates

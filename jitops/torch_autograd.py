@@ -35,9 +35,16 @@ class Autograd:
             return self._below_autograd(arguments)
         if signature.mutated:
             # As torch's own out= functions do.
+            name = next(
+                signature.names[i] for i in signature.tensors if getattr(arguments[i], "requires_grad", False)
+            )
             raise RuntimeError(
-                f"{signature.name} writes its arguments and has no backward, but one of them requires grad: "
-                "call it under torch.no_grad(), or detach them"
+                f"the op {signature.name} has no backward, but its {name} requires grad: "
+                "call it under torch.no_grad(), or detach that tensor"
+            )
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(
+                f"{signature.name} is differentiable by torch.autograd, but not under torch.func"
             )
         return self._function.apply(*arguments) if signature.result_count else self._below_autograd(arguments)
 

@@ -4,6 +4,7 @@ It is compiled once per op, so that it has the stub's own parameters and default
 **kwargs would pack and bind them on each call, and all ops would share torch.compile's limit on recompiles.
 """
 
+import numbers
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -31,6 +32,12 @@ launcher.configure_guard(
     vars(forward_ad),
 )
 _is_compiling, _is_plain = torch.compiler.is_dynamo_compiling, launcher.is_plain
+
+_SCALAR_TYPES: dict[type, tuple[type, ...]] = {
+    bool: (numbers.Integral, torch.SymBool),
+    int: (numbers.Integral, torch.SymInt),
+    float: (numbers.Real, torch.SymInt, torch.SymFloat),
+}
 
 # Its own names start with two underscores, to stay clear of the stub's parameters.
 _TEMPLATE = """
@@ -115,4 +122,10 @@ def _dispatch(overload: torch._ops.OpOverload, signature: StubSignature, *argume
             and (tensor.is_neg() or tensor.is_conj())
         ):
             raise ValueError(f"{signature.name}: cannot write {name}, a negated or conjugated view")
+    for index, kind in signature.scalars.items():
+        value = arguments[index]
+        if not isinstance(value, _SCALAR_TYPES[kind]) and not isinstance(value, torch.fx.Proxy):
+            raise TypeError(
+                f"{signature.name}: {signature.names[index]} must be {kind.__name__}, not {type(value)}"
+            )
     return overload(*arguments)

@@ -14,8 +14,10 @@ from jitops.torch_entry import compile_entry
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
 
-_library = torch.library.Library("jitops", "FRAGMENT")
-_taken_names: set[str] = set()
+# Users' ops have a namespace of their own, so that the shipped ops' names never depend on import order.
+_SHIPPED, _USERS = "jitops", "jitops_ext"
+_libraries = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace in (_SHIPPED, _USERS)}
+_taken_names: set[tuple[str, str]] = set()
 
 
 class Op(Protocol[Parameters, Result]):
@@ -48,7 +50,7 @@ def op(
     mutates: the parameters that the export writes.
     variant: takes the stub's arguments, and gives the value of the module's macro, or a tuple of them.
     fallback: takes the export's arguments and does its work in plain torch, for JITOPS_FALLBACK.
-    name: the op's name under torch.ops.jitops.
+    name: the op's name under torch.ops.jitops_ext.
     """
     if not isinstance(module, Module):
         raise TypeError("@jitops.op takes the stub's module: write @jitops.op(kernels)")
@@ -58,14 +60,16 @@ def op(
     def decorate(stub: Callable[Parameters, Result]) -> Op[Parameters, Result]:
         signature = StubSignature(stub, mutates)
         exports = _Exports(module, export or stub.__name__, signature, fallback is not None)
+        shipped = stub.__module__.startswith("jitops.")
+        library = _libraries[_SHIPPED if shipped else _USERS]
         overload = _define(
-            name or f"{stub.__module__}.{stub.__name__}".removeprefix("jitops.ops."), signature
+            library, name or (stub.__name__ if shipped else f"{stub.__module__}.{stub.__name__}"), signature
         )
         entry, run = compile_entry(stub, signature, overload, variant, exports, fallback)
         autograd = Autograd(overload, signature)
-        _library.impl(overload, run, "CompositeExplicitAutograd")
-        _library.impl(overload, _scalar_is_unknown(overload) if signature.returns_scalar else stub, "Meta")
-        _library.impl(overload, autograd.kernel, "Autograd")
+        library.impl(overload, run, "CompositeExplicitAutograd")
+        library.impl(overload, _meta_kernel(stub, signature, overload), "Meta")
+        library.impl(overload, autograd.kernel, "Autograd")
         vars(entry).update(overload=overload, register_autograd=autograd.register)
         return cast(Op[Parameters, Result], entry)
 
@@ -88,20 +92,31 @@ class _Exports(dict[object, Callable[..., Any]]):
         return self[key]
 
 
-def _define(name: str, signature: StubSignature) -> torch._ops.OpOverload:
+def _define(library: torch.library.Library, name: str, signature: StubSignature) -> torch._ops.OpOverload:
     """An op that is declared again, as after an edit in a notebook, gets a name of its own."""
     base = unique = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
     serial = 1
-    while unique in _taken_names:
+    while (library.ns, unique) in _taken_names:
         serial += 1
         unique = f"{base}_{serial}"
-    _taken_names.add(unique)
-    _library.define(unique + signature.schema(), tags=(torch.Tag.pt2_compliant_tag,))
-    return cast(torch._ops.OpOverload, getattr(torch.ops.jitops, unique).default)
+    _taken_names.add((library.ns, unique))
+    library.define(unique + signature.schema(), tags=(torch.Tag.pt2_compliant_tag,))
+    return cast(torch._ops.OpOverload, getattr(getattr(torch.ops, library.ns), unique).default)
 
 
-def _scalar_is_unknown(overload: torch._ops.OpOverload) -> Callable[..., None]:
-    def meta(*arguments: Any) -> None:
-        raise torch._subclasses.fake_tensor.DataDependentOutputException(overload)
+def _meta_kernel(
+    stub: Callable[..., Any], signature: StubSignature, overload: torch._ops.OpOverload
+) -> Callable[..., Any]:
+    def meta(*arguments: Any) -> Any:
+        # One meta tensor brings the whole call here, where real outputs would be left unwritten.
+        is_meta = {
+            signature.names[i]: arguments[i].is_meta for i in signature.tensors if arguments[i] is not None
+        }
+        if not all(is_meta.values()):
+            culprit = max(is_meta, key=is_meta.__getitem__)
+            raise ValueError(f"{signature.name}: {culprit} is on the meta device, but other tensors are not")
+        if signature.returns_scalar:
+            raise torch._subclasses.fake_tensor.DataDependentOutputException(overload)
+        return stub(*arguments)
 
     return meta

@@ -20,7 +20,7 @@ def test_the_guide_works_from_an_empty_folder(project):
 
 def test_links_lead_somewhere():
     for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)", page.read_text()):
+        for target in re.findall(r"\]\((\w[\w./-]*)", page.read_text()):
             assert target == "https" or (page.parent / target).exists(), f"{page.name} links to {target}"
 
 

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -276,3 +278,25 @@ def test_available(project, monkeypatch):
 def test_available_on_the_gpu():
     assert kernels.available() and kernels.available("cuda:0")
     assert not kernels.available("cuda:63")
+
+
+def test_available_builds_one_variant_at_most(project, monkeypatch):
+    project.declare("variants={'N': [None, 2, 3]}")
+    module = project.module()
+    assert module.available("cpu") and module.available("cpu") and len(project.libraries()) == 1
+    monkeypatch.setenv("JITOPS_NO_BUILD", "1")
+    assert "demo[N=2] for cpu is not built" in module.available("cpu").reason
+    assert module.variant(N=None).available("cpu")
+
+
+def test_a_loaded_module_can_be_copied_and_pickled(project):
+    module = project.module()
+    assert (
+        module.answer() == copy.deepcopy(module).answer() == pickle.loads(pickle.dumps(module)).answer() == 1
+    )
+
+
+def test_a_miss_names_the_file_whose_import_declares_the_module(project):
+    project.write("helper.py", "import jitops\ndef make(): return jitops.Module('demo', ['op.cpp'])")
+    project.write("ops.py", "import helper\nkernels = helper.make()")
+    assert "/ops.py --arch cpu`" in project.run(env={"JITOPS_NO_BUILD": 1}, succeeds=False).stderr

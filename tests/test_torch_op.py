@@ -130,7 +130,7 @@ def test_gradients_are_computed_or_refused(device):
         assert torch.autograd.grad(function(x, 3.0).sum(), x)[0].tolist() == [3] * 4
     with pytest.raises(NotImplementedError, match="affine has no backward"):
         affine(x).sum().backward()
-    with pytest.raises(RuntimeError, match="has no backward, but one of them requires grad"):
+    with pytest.raises(RuntimeError, match="has no backward, but its x requires grad"):
         scale_into(torch.empty_like(x), x)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         scale(forward_ad.make_dual(x.detach(), x.detach()), 2.0)
@@ -235,4 +235,27 @@ if os.fork() == 0:
     x = torch.full((2, 8), 3.0, device="cuda")
     os._exit(0 if torch.allclose(jitops.rms_norm(x, x[0], 0.0), x) else 1)
 assert os.wait()[1] == 0
+""")
+
+
+def test_the_dispatchers_path_refuses_what_the_direct_one_does():
+    x = torch.ones(4, requires_grad=True)
+    with pytest.raises(ValueError, match="bias is on the meta device"):
+        affine(x.detach(), x.detach().to("meta"))
+    for factor in (None, "2", torch.tensor(2.0)):
+        for tensor in (x, x.detach()):
+            with pytest.raises(TypeError, match=r"factor must be (a )?float"):
+                scale(tensor, factor)
+    with pytest.raises(NotImplementedError, match=r"not under torch\.func"):
+        torch.func.grad(lambda x: scale(x, 2.0).sum())(x)
+
+
+def test_a_users_op_cannot_take_a_shipped_name(project):
+    project.run("""
+import torch, jitops, ops
+@jitops.op(ops.kernels, name="rms_norm")
+def answer() -> int: ...
+assert answer.overload is torch.ops.jitops_ext.rms_norm.default
+assert jitops.rms_norm.overload is torch.ops.jitops.rms_norm.default
+assert jitops.ops.triton.activation.act_mul_and_fp8_group_quant and jitops.ops.triton.rope.rope
 """)

@@ -26,21 +26,39 @@ inline void check_writable(const char* name, jitops::Tensor tensor) {
                  " is an expanded view, whose elements share memory");
 }
 
-inline bool same_elements(jitops::Tensor a, jitops::Tensor b) {
-  if (a.raw_data() != b.raw_data() || a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
+inline bool same_layout(jitops::Tensor a, jitops::Tensor b) {
+  if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
   for (int i = 0; i < a.ndim(); ++i)
     if (a.size(i) > 1 && a.stride(i) != b.stride(i)) return false;
   return true;
 }
 
-// True only where it is certain, as in torch: strided views may interleave without touching.
+inline bool same_elements(jitops::Tensor a, jitops::Tensor b) {
+  return a.raw_data() == b.raw_data() && same_layout(a, b);
+}
+
+// Whether two of a tensor's elements lie that far apart, by steps along the dimensions of strides under
+// `limit`.
+inline bool spans(jitops::Tensor tensor, int64_t distance, int64_t limit = INT64_MAX) {
+  int64_t stride = 0, size = 0;
+  for (int i = 0; i < tensor.ndim(); ++i)
+    if (tensor.size(i) > 1 && tensor.stride(i) > stride && tensor.stride(i) < limit)
+      stride = tensor.stride(i), size = tensor.size(i);
+  if (distance == 0 || stride == 0 || distance >= stride * size) return distance == 0;
+  const int64_t rest = distance % stride;
+  return spans(tensor, rest, stride) ||
+         (distance / stride + 1 < size && spans(tensor, stride - rest, stride));
+}
+
+// True only where it is certain, as in torch: views of different strides may interleave without touching.
 inline bool overlap(jitops::Tensor a, jitops::Tensor b) {
   if (a.numel() == 0 || b.numel() == 0) return false;
   auto first = reinterpret_cast<uintptr_t>(a.raw_data()), second = reinterpret_cast<uintptr_t>(b.raw_data());
   if (first == second) return true;
-  bool meet =
-      first < second + b.numel() * b.dtype().bytes() && second < first + a.numel() * a.dtype().bytes();
-  return meet && a.is_contiguous() && b.is_contiguous();
+  if (a.is_contiguous() && b.is_contiguous())
+    return first < second + b.numel() * b.dtype().bytes() && second < first + a.numel() * a.dtype().bytes();
+  return same_layout(a, b) &&
+         spans(a, (first > second ? first - second : second - first) / a.dtype().bytes());
 }
 
 inline void check_apart(const char* name, jitops::Tensor tensor, const char* other_name,

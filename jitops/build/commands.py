@@ -24,13 +24,9 @@ class Unit(NamedTuple):
     """A source in the workspace."""
 
     source: Source
-    copy: str
+    staged: str
     output: str
     code_object: str | None  # its name, if it is one
-
-    @property
-    def depfile(self) -> str:
-        return f"{self.output}.d"
 
 
 def check_nvcc_text(what: str, text: str, cure: str) -> None:
@@ -38,55 +34,52 @@ def check_nvcc_text(what: str, text: str, cure: str) -> None:
         raise BuildError(f"nvcc would let a shell interpret the {active[0]} in {what} {text!r}: {cure}")
 
 
-def compile_command(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[str]:
+def compile_commands(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> dict[str, list[str]]:
+    """The commands for a unit, by the file that each writes."""
     recipe, source = inputs.recipe, unit.source
-    beside = [inputs.root_of(source)] if source.directory else []
     includes = [f"-I{root}" for root in inputs.include_roots]
     if source.suffix in ASSEMBLY_SUFFIXES:
-        searched = [*(f"-I{root}" for root in beside), *includes]
-        return [
-            *_compiler(toolchain),
-            *flags.for_assembly(recipe.arch),
-            *searched,
-            unit.copy,
-            "-o",
-            unit.output,
-        ]
+        assemble = [*_compiler(toolchain), *flags.for_assembly(recipe.arch), f"-I{inputs.root_of(source)}"]
+        return {unit.output: [*assemble, *includes, unit.staged, "-o", unit.output]}
 
-    launcher = _launcher()
-    stage = flags.for_device_only(recipe.arch) if unit.code_object else ["-c"]
-    if "-c" not in stage and launcher and os.path.basename(launcher[0]) == "ccache":
-        stage.append("-c")  # nvcc still stops at the cubin, and ccache takes any call without it for a link
-    quoted = [f"-iquote{root}" for root in beside]
     if recipe.backend == "cuda":
-        quoted = [f"-Xcompiler={flag}" for flag in quoted]
         for flag in recipe.flags:
             check_nvcc_text("the flag", flag, "pass macros in `defines`, and directories in `include_dirs`")
     device_language = source.suffix in DEVICE_SUFFIXES
     preludes = [*([f"jitops/{DEVICE_PRELUDE}"] if device_language else []), DEFINES_HEADER]
-    return [
-        *launcher,
+    # A copy must still find the headers that lie beside its original.
+    beside = [f"{'-Xcompiler=' if recipe.backend == 'cuda' else ''}-iquote{inputs.root_of(source)}"]
+    common = [
         *_compiler(toolchain),
         *flags.for_source(recipe.arch, device_language=device_language),
-        *stage,
         *system_flags(toolchain, device_language=device_language),
-        *quoted,
         *includes,
+        *(beside if source.directory and not source.is_includable else []),
         *(word for prelude in preludes for word in ("-include", prelude)),
         *recipe.flags,
-        *_depfile_flags(recipe.backend, unit),
-        *(unit.copy, "-o", unit.output),
+        unit.staged,
     ]
+    launcher = _launcher()
+    stage = flags.for_device_only(recipe.arch) if unit.code_object else ["-c"]
+    if "-c" not in stage and launcher and os.path.basename(launcher[0]) == "ccache":
+        stage.append("-c")  # nvcc still stops at the cubin, and ccache takes any call without it for a link
+    is_hip = recipe.backend == "hip" and device_language
+    depfile = _depfile_flags(f"{unit.output}.d", device_only=is_hip and bool(unit.code_object))
+    found = {unit.output: [*launcher, *common, *stage, *depfile, "-o", unit.output]}
+    if is_hip and not unit.code_object:
+        # clang's depfile covers the host's pass alone, and the device's may include other headers.
+        name = f"{unit.output}.device.d"
+        preprocess = ["-E", "--offload-device-only", "--no-gpu-bundle-output", "-o", os.devnull]
+        found[name] = [*common, *preprocess, *_depfile_flags(name, device_only=True)]
+    return found
 
 
-def _depfile_flags(backend: str, unit: Unit) -> list[str]:
-    usual = ["-MMD", "-MF", unit.depfile]
-    if backend != "hip" or not unit.code_object:
+def _depfile_flags(depfile: str, *, device_only: bool) -> list[str]:
+    usual = ["-MMD", "-MF", depfile]
+    if not device_only:
         return usual
     # clang's driver ignores those when it compiles for the device alone, but ccache needs to see them.
-    direct = (
-        word for flag in ("-dependency-file", unit.depfile, "-MT", unit.output) for word in ("-Xclang", flag)
-    )
+    direct = (word for flag in ("-dependency-file", depfile, "-MT", "unit") for word in ("-Xclang", flag))
     return [*usual, *direct, "-Wno-unused-command-line-argument"]
 
 

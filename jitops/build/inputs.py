@@ -62,7 +62,10 @@ class Inputs:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         units = [*recipe.sources, *(source for _, source in recipe.code_objects)]
-        directories = [*(unit.directory for unit in units if unit.directory), *recipe.include_dirs]
+        directories = [
+            *(file.directory for file in (*units, *recipe.depends) if file.directory),
+            *recipe.include_dirs,
+        ]
         self._root_names = {path: f"d{i}" for i, path in enumerate(dict.fromkeys(directories))}
         self.roots = {**{name: path for path, name in self._root_names.items()}, "jitops": paths.INCLUDE}
         self.include_roots = [*(self._root_names[path] for path in recipe.include_dirs), "jitops"]
@@ -73,6 +76,8 @@ class Inputs:
         self._real_directories: dict[str, str] = {}
         for unit in units:
             self._add_unit(unit)
+        for file in recipe.depends:
+            self.files[self.label_of(file)] = self._read(file.path, is_text=False)[0]
         if any(unit.suffix in DEVICE_SUFFIXES for unit in units):
             self._follow(f"include<{DEVICE_PRELUDE}>".encode(), None)
 
@@ -115,13 +120,13 @@ class Inputs:
             file and file.sha256 == sha256 for file, sha256 in zip(found, hashes.values(), strict=True)
         )
 
-    def _read(self, path: str) -> tuple[File, bytes]:
+    def _read(self, path: str, *, is_text: bool = True) -> tuple[File, bytes]:
         try:
             file, content = read(path)
         except OSError as error:
             raise BuildError(f"cannot build {self.recipe}: cannot read {path}: {error.strerror}") from None
         # A compiler would answer with pages of stray characters.
-        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if is_text and content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise BuildError(f"cannot build {self.recipe}: {path} is UTF-16 text: save it as UTF-8")
         return file, content
 
@@ -141,7 +146,7 @@ class Inputs:
         while pending:
             content, beside = pending.pop()
             for quoted, angled in _INCLUDE.findall(content):
-                places = [*filter(None, (beside, unit_root) if quoted else ()), *self.include_roots]
+                places = [beside, *self.include_roots] if quoted and beside else self.include_roots
                 if (search := (quoted or angled, *places)) in self._searched:
                     continue
                 self._searched.add(search)

@@ -25,7 +25,12 @@ class Source(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        return os.path.splitext(self.name)[1]
+        return os.path.splitext(self.name)[1].lower()
+
+    @property
+    def is_includable(self) -> bool:
+        """Whether an #include, and then a depfile, can name it. Otherwise a copy is compiled."""
+        return bool(self.directory) and self.suffix in SOURCE_SUFFIXES and not {'"', "\\"} & set(self.name)
 
     @property
     def path(self) -> str:
@@ -39,6 +44,7 @@ class Recipe(NamedTuple):
     sources: tuple[Source, ...]
     code_objects: tuple[tuple[str, Source], ...]
     include_dirs: tuple[str, ...]
+    depends: tuple[Source, ...]
     defines: tuple[tuple[str, str], ...]  # the variant's included
     flags: tuple[str, ...]
     link_flags: tuple[str, ...]

@@ -1,7 +1,8 @@
 """The scratch directory in which one library is compiled.
 
-Compilers see only plain relative names there: copies of the sources, and a symlink for each directory of
-headers. So no user's path reaches a shell, and a compiler cache hits wherever the tree is.
+Compilers are given only plain relative names there: a symlink for each directory, and for each source a line
+that includes it through that. So no user's path reaches a shell, and a compiler cache hits wherever the tree
+is.
 """
 
 import os
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from jitops.build import commands, embedding, inputs
 from jitops.build.commands import Unit
 from jitops.build.inputs import File, Inputs
-from jitops.build.recipe import BINARY_SUFFIXES, SOURCE_SUFFIXES, Source
+from jitops.build.recipe import BINARY_SUFFIXES, Source
 from jitops.build.toolchains import Toolchain
 from jitops.errors import BuildError
 
@@ -51,17 +52,19 @@ class Workspace:
             problem = embedding.image_problem(content, arch)
         if problem:
             raise BuildError(f"cannot build {self.inputs.recipe} from {source.path}: {problem}")
-        # Alone in its directory, so that a quoted include finds nothing beside it and goes on to the root.
-        copy = f"u{index}/" + re.sub(r"[^A-Za-z0-9_.]", "_", source.name)
-        (self.directory / f"u{index}").mkdir()
-        (self.directory / copy).write_bytes(content)
-        return Unit(source, copy, copy if binary else f"u{index}.o", code_object)
+        if source.is_includable:
+            content = os.fsencode(f'#include "{self.inputs.label_of(source)}"\n')
+        staged = f"u{index}{source.suffix}"
+        (self.directory / staged).write_bytes(content)
+        return Unit(source, staged, staged if binary else f"u{index}.o", code_object)
 
     def _plan(self) -> list[Step]:
         """The last step links."""
-        compiled = [unit for unit in self.units if unit.output != unit.copy]
+        compiled = [unit for unit in self.units if unit.output != unit.staged]
         steps = [
-            Step(u.output, [], commands.compile_command(self.inputs, self.toolchain, u)) for u in compiled
+            Step(output, [], command)
+            for unit in compiled
+            for output, command in commands.compile_commands(self.inputs, self.toolchain, unit).items()
         ]
         # The cpu archs run a code object as ordinary linked code.
         on_host = self.inputs.recipe.backend == "cpu"
@@ -70,22 +73,23 @@ class Workspace:
             (self.directory / _EMBEDDED).write_text(embedding.assembly(objects))
             linked.append(_EMBEDDED)
         link = commands.link_command(self.inputs, self.toolchain, linked, LIBRARY)
-        return [*steps, Step(LIBRARY, [unit.output for unit in compiled], link)]
+        return [*steps, Step(LIBRARY, [step.output for step in steps], link)]
 
     def _read(self, label: str) -> File | None:
         return inputs.try_read(inputs.locate(label, self.inputs.roots))
 
     def unscanned(self) -> list[str]:
         """The labels of the files that the compiler read and the scan missed."""
-        depfiles = [
-            self.directory / unit.depfile for unit in self.units if unit.source.suffix in SOURCE_SUFFIXES
+        outputs = [
+            step.command[step.command.index("-MF") + 1] for step in self.steps if "-MMD" in step.command
         ]
+        depfiles = [self.directory / output for output in outputs]
         if not all(depfile.exists() for depfile in depfiles):
             raise BuildError(
                 f"cannot build {self.inputs.recipe}: the compiler ignored -MMD, so its headers are unknown"
             )
         labels = [label for depfile in depfiles for label in _dependencies(depfile)]
-        own = {commands.DEFINES_HEADER, *(unit.copy for unit in self.units)}
+        own = {commands.DEFINES_HEADER, *(unit.staged for unit in self.units)}
         return self.inputs.unscanned(label for label in labels if label not in own)
 
     def hashes_if_unchanged(self, unscanned: list[str]) -> dict[str, str] | None:
@@ -105,7 +109,7 @@ class Workspace:
 
     def real_paths(self, text: str) -> str:
         """A compiler's output, with the user's paths for the workspace's."""
-        names = {unit.copy: unit.source.path for unit in self.units}
+        names = {unit.staged: unit.source.path for unit in self.units}
         names |= {f"{root}/": os.path.join(path, "") for root, path in self.inputs.roots.items()}
         pattern = rf"(?<![\w/.])(?:{re.escape(str(self.directory))}/|\./)?({'|'.join(map(re.escape, names))})"
         return re.sub(pattern, lambda match: names[match[1]], text)

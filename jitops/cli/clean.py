@@ -23,6 +23,8 @@ def run(arguments: argparse.Namespace) -> int:
     archs = devices.expand_archs(arguments.arch) if arguments.arch else inventory.archs_in(cache)
     everything = list(inventory.items(cache))
     items = [item for item in everything if item.arch in archs and (not names or item.module in names)]
+    for name in sorted(names - {item.module for item in everything}):
+        messages.say(f"the cache has no module called {name}")
     if foreign := sum(item.foreign for item in items):
         messages.say(f"left alone: {tables.entries_text(foreign)} in another version's format")
     items = [item for item in items if not item.foreign]

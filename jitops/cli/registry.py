@@ -83,7 +83,7 @@ def in_file(name: str) -> list[Declaration]:
             else:  # by its name in its package, so that its relative imports work
                 parts = path.relative_to(root).with_suffix("").parts
                 names = vars(import_module(".".join(parts).removesuffix(".__init__")))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
         ]

@@ -1,7 +1,6 @@
 """The shipped ops, by family. Each family needs torch, and is imported when first used."""
 
-from importlib import import_module
-from types import ModuleType
+from jitops.lazy import submodules_of
 
 # The names that are also attributes of jitops itself.
 FAMILIES = {
@@ -53,7 +52,4 @@ FAMILIES = {
 }
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name not in (*FAMILIES, "triton"):
-        raise AttributeError(f"module 'jitops.ops' has no attribute {name!r}")
-    return import_module(f"jitops.ops.{name}")
+__getattr__ = submodules_of(__name__)

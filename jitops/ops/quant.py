@@ -44,7 +44,6 @@ def _dtypes(out: Tensor, input: Tensor, *_: object) -> tuple[torch.dtype, torch.
 
 @op(
     kernels,
-    name="static_per_tensor_quant",
     mutates=["out"],
     variant=_dtypes,
     fallback=reference.static_per_tensor_quant,
@@ -55,7 +54,6 @@ def static_per_tensor_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
 
 @op(
     kernels,
-    name="dynamic_per_tensor_quant",
     mutates=["out", "scale"],
     variant=_dtypes,
     fallback=reference.dynamic_per_tensor_quant,
@@ -66,7 +64,6 @@ def dynamic_per_tensor_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
 
 @op(
     kernels,
-    name="dynamic_quant",
     mutates=["out", "scales"],
     variant=_dtypes,
     fallback=reference.dynamic_quant,

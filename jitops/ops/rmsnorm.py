@@ -19,7 +19,7 @@ def _rms_norm_in_torch(out: Tensor, input: Tensor, weight: Tensor, epsilon: floa
     out.copy_(reference.rms_norm(input, weight, epsilon, sensitive))
 
 
-@op(kernels, name="rms_norm", variant=lambda input, *_: input.dtype, fallback=_rms_norm_in_torch)
+@op(kernels, variant=lambda input, *_: input.dtype, fallback=_rms_norm_in_torch)
 def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int = 0) -> Tensor:
     """input * rsqrt(mean(input², last dimension) + epsilon) * weight, computed in fp32 and rounded once.
 
@@ -39,7 +39,6 @@ def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, partials: Tensor
 # In the forward's library, so that under JITOPS_FALLBACK it takes the path that the forward took.
 @op(
     kernels,
-    name="rms_norm_backward",
     variant=lambda grad_out, input, *_: input.dtype,
     fallback=_backward_in_torch,
 )
@@ -77,7 +76,6 @@ rmsnorm2d_fwd = rms_norm
 
 @op(
     kernels,
-    name="rmsnorm2d_fwd_with_add",
     mutates=("out", "residual_out"),
     variant=lambda out, input, *_: input.dtype,
     fallback=reference.rmsnorm2d_fwd_with_add,

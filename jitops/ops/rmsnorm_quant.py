@@ -19,7 +19,6 @@ __all__ = [
 
 @op(
     quantising_kernels,
-    name="norm_quant",
     mutates=["out", "yscale", "unquantised", "residual_out"],
     variant=lambda out, yscale, unquantised, input, *_: (input.dtype, out.dtype),
     fallback=reference.norm_quant,

@@ -53,7 +53,7 @@ def _1c_in_torch(out: Tensor, input: Tensor, table: Tensor, sin: Tensor | None, 
     )
 
 
-@op(kernels, name="rope_1c", variant=_variant, fallback=_1c_in_torch)
+@op(kernels, variant=_variant, fallback=_1c_in_torch)
 def rope_1c(
     input: Tensor,
     table: Tensor,
@@ -81,7 +81,7 @@ def _2c_in_torch(out_x: Tensor, out_y: Tensor, input_x: Tensor, input_y: Tensor,
         _1c_in_torch(out, input, table, sin, positions, offsets, None, None, SBHD, 1, 0, *flags)
 
 
-@op(kernels, name="rope_2c", variant=_variant, fallback=_2c_in_torch)
+@op(kernels, variant=_variant, fallback=_2c_in_torch)
 def rope_2c(
     input_x: Tensor,
     input_y: Tensor,
@@ -111,9 +111,7 @@ def _inplace_in_torch(input_x: Tensor, input_y: Tensor | None, *arguments: Any) 
             _1c_in_torch(input, input, *_as_1c_arguments(*arguments))
 
 
-@op(
-    kernels, name="rope_inplace", mutates=("input_x", "input_y"), variant=_variant, fallback=_inplace_in_torch
-)
+@op(kernels, mutates=("input_x", "input_y"), variant=_variant, fallback=_inplace_in_torch)
 def rope_inplace(
     input_x: Tensor,
     input_y: Tensor | None,

@@ -112,15 +112,17 @@ def test_losing_the_cache_harms_neither_builders_nor_runners(project, how):
         project.cli("clean") if how == "clean" else shutil.rmtree(project.cache)
 
     process = project.start(
-        f"{CALL}; input(); print(kernels.answer())", env=project.gated_compiler(), stdin=-1
+        f"{CALL}; print(end='', flush=True); input(); print(kernels.answer())",
+        env=project.gated_compiler(),
+        stdin=-1,
     )
     project.await_compiler()
     lose_cache()
     project.write("go", "")
-    wait_until(project.libraries)
-    process.stdin.write("\n")
+    assert process.stdout.readline() == "1\n"
     lose_cache()
-    assert finish(process).stdout.split() == ["1", "1"]
+    process.stdin.write("\n")
+    assert finish(process).answer == 1
 
 
 @pytest.mark.parametrize("include", ['"answer.h"', "COMPUTED"])

@@ -94,13 +94,14 @@ def test_a_missing_toolchain_names_its_variable(project, monkeypatch, variable, 
 
 
 @pytest.mark.parametrize("arch", EVERY_BACKEND)
-def test_awkward_paths_and_defines_stay_text(tmp_path, monkeypatch, arch):
+@pytest.mark.parametrize("name", [AWKWARD, re.sub(r'["\\]', "", AWKWARD)], ids=["copied", "included"])
+def test_awkward_paths_and_defines_stay_text(tmp_path, monkeypatch, arch, name):
     project = Project(tmp_path / AWKWARD, tmp_path / f"cache {AWKWARD}")
     monkeypatch.setenv("JITOPS_CACHE_DIR", str(project.cache))
     text = AWKWARD.replace("hacked", str(tmp_path / "hacked"))
     literal = '"{}"'.format(text.replace("\\", "\\\\").replace('"', '\\"'))
     source = project.write(
-        f"{AWKWARD}.cu",
+        f"{name}.cu",
         f"{SOURCE}#include <sub.h>\nvoid say() {{ JITOPS_CHECK(false, TEXT); }}\nJITOPS_EXPORT(say);",
     )
     included = project.write(f"{AWKWARD}/sub.h", "").parent

@@ -133,3 +133,36 @@ def test_a_header_found_through_cpath_counts(project, tmp_path):
     assert project.run(env={"CPATH": header.parent}).outcome == (1, "built")
     header.write_text("#define ANSWER 2\n")
     assert project.run(env={"CPATH": header.parent}).outcome == (2, "built")
+
+
+@pytest.mark.parametrize("arch", GPU_ARCHS)
+@pytest.mark.parametrize("condition", ["", "!"], ids=["device", "host"])
+def test_a_header_that_one_pass_reaches_counts(project, tmp_path, arch, condition):
+    on_device = "(defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__))"
+    source = project.write("op.cu", f"#if {condition}{on_device}\n#include <outside.h>\n#endif\n")
+    libraries = set()
+    for value in (1, 2):
+        (tmp_path / "outside.h").write_text(f"#define VALUE {value}\n")
+        libraries.add(jitops.Module("passes", [source], flags=[f"-I{tmp_path}"]).build(arch))
+    assert len(libraries) == 2
+
+
+def test_headers_are_found_as_the_compiler_alone_would_find_them(project, tmp_path, monkeypatch):
+    project.write("answer.h", "#include <third.h>\n")
+    project.write("a/third.h", '#include "config.h"\n')
+    project.write("b/config.h", "#define ANSWER 1\n")
+    project.write("config.h", "#define ANSWER 777\n")
+    project.declare("include_dirs=[here / 'a', here / 'b']")
+    assert project.module().answer() == 1
+
+    deep = project.write("x/y/op.CPP", SOURCE.replace("answer.h", "../../config.h"))
+    (tmp_path / "config.h").write_text("#error this is the temporary directory's\n")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert jitops.Module("deep", [deep]).answer() == 777
+
+
+def test_declared_dependencies_count(project):
+    project.declare("depends=[here / 'table.bin']")
+    for content, state in [(b"\xff\xfe1", "built"), (b"\xff\xfe2", "built"), (b"\xff\xfe1", "hit")]:
+        project.write("table.bin", content)
+        assert project.run().outcome == (1, state)

@@ -9,7 +9,12 @@ from jitops.cli import main
 
 def test_new_gives_a_passing_test_and_a_working_editor_command(project):
     project.cli("new", "gain")
-    assert "2 passed" in project.run(command=[sys.executable, "-m", "pytest", "-q", "gain"]).stdout
+    assert (
+        "2 passed"
+        in project.run(
+            command=[sys.executable, "-m", "pytest", "-q", "gain"], env={"PYTEST_ADDOPTS": None}
+        ).stdout
+    )
     [command] = json.loads((project.root / "gain/compile_commands.json").read_text())
     subprocess.run(command["arguments"], cwd=command["directory"], check=True)
     project.write("gain/gain.cu", "edited")

@@ -86,6 +86,7 @@ def test_entry_points_add_other_packages_modules(project):
         (["build", "absent.py", "--arch", "cpu"], "there is no file absent.py"),
         (["build", "empty.py", "--arch", "cpu"], "declares no jitops.Module"),
         (["build", "raises.py", "--arch", "cpu"], "raises.py:2: ZeroDivisionError"),
+        (["build", "exits.py", "--arch", "cpu"], "exits.py:1: SystemExit"),
         (["build", "ops.py", "--arch", "cpu"], "does not support cpu"),
         (["clean", "../x"], "is not a module name"),
         (["clean", "--commit", "nothing"], "is not a commit"),
@@ -94,6 +95,7 @@ def test_entry_points_add_other_packages_modules(project):
 )
 def test_bad_requests_are_explained(project, monkeypatch, capsys, arguments, message):
     project.write("empty.py", "")
+    project.write("exits.py", "raise SystemExit(0)")
     project.write("raises.py", "\n1 / 0")
     project.declare("archs=['hip']")
     monkeypatch.chdir(project.root)

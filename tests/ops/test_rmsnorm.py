@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import random
 from functools import partial
 
@@ -280,3 +282,22 @@ def test_backward_is_traceable(device):
         for f in (loss, torch.compile(loss, fullgraph=True, dynamic=True))
     )
     assert all(map(torch.equal, eager, traced))
+
+
+def test_views_of_one_buffer_are_refused_exactly_when_they_partly_overlap():
+    buffer, weight = torch.zeros(7, 3, 12), torch.ones(4)
+    numbers = torch.arange(buffer.numel()).view_as(buffer)
+
+    def window(tensor, row, middle, column):
+        return tensor[row : row + 3, middle : middle + 2, column : column + 4]
+
+    for corner in itertools.product(range(5), range(2), range(9)):
+        shared = torch.isin(window(numbers, 1, 1, 4), window(numbers, *corner))
+        input, out = window(buffer, 1, 1, 4), window(buffer, *corner)
+        partly = shared.any() and not shared.all()
+        with (
+            pytest.raises(ValueError, match="out overlaps part of input")
+            if partly
+            else contextlib.nullcontext()
+        ):
+            jitops.rmsnorm2d_fwd_with_add(out, input, input.clone(), input.clone(), weight, EPSILON)
