@@ -20,7 +20,8 @@ from typing import Any
 import torch
 
 SOURCES = Path(__file__).parent / "scale"
-CACHE_VARIABLES = ("JITOPS_CACHE_DIR", "TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
+# jitops is left to find its default cache, as it must for most users.
+CACHE_VARIABLES = ("XDG_CACHE_HOME", "TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
 
 
 def with_jitops() -> Any:
@@ -143,5 +144,6 @@ if __name__ == "__main__":
     chosen = [
         name for name, (package, _) in LOADERS.items() if name not in options.skip and util.find_spec(package)
     ]
+    os.environ.pop("JITOPS_CACHE_DIR", None)
     with tempfile.TemporaryDirectory() as directory:
         main(chosen, options.repeats, Path(directory))
