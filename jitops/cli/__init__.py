@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
         return 128 + signal.SIGPIPE
-    except (jitops.Error, ValueError, OSError) as error:
+    except (jitops.Error, ValueError, OSError, ImportError) as error:
         print(f"jitops: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:

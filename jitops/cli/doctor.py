@@ -32,7 +32,8 @@ def _torch() -> str:
 def _toolchain(backend: str) -> str:
     toolchain = toolchains.find(backend)
     runtime = toolchain.identity["runtime_major"]
-    if backend == "cuda" and devices.gpu_archs() and runtime > (driver := devices.named().runtime_major):
+    has_nvidia_gpu = "cuda" in map(archs.backend_of, devices.gpu_archs())
+    if backend == "cuda" and has_nvidia_gpu and runtime > (driver := devices.named().runtime_major):
         raise Error(
             f"nvcc is CUDA {runtime}, but the driver runs only {driver} (update it, or set CUDA_HOME)"
         )
