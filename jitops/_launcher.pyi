@@ -5,7 +5,7 @@ def configure(
     error: type[Exception],
     launch_error: type[Exception],
     unusable_tensor: type[Exception],
-    export_array: Callable[[Any], tuple[object, int]],
+    export_array: Callable[[Any], tuple[object, int] | tuple[object, int, int]],
     /,
 ) -> None: ...
 def open_library(path: bytes, backend: str, driver: int, ordinal: int, synchronous: bool, /) -> object:

@@ -3,12 +3,17 @@
 import sys
 from typing import Any
 
+# DLPack's codes for the types that those versions of torch refuse to export.
+_FP8_CODES = {"torch.float8_e4m3fn": 10, "torch.float8_e4m3fnuz": 11}
 
-def export(array: Any) -> tuple[object, int]:
-    """A DLPack capsule of the array, and the stream on which its library works."""
+
+def export(array: Any) -> tuple[object, int] | tuple[object, int, int]:
+    """A DLPack capsule, the stream on which the array's library works, and perhaps the true type code."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and isinstance(array, torch.Tensor):
         stream = torch.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
+        if code := _FP8_CODES.get(str(array.dtype)):
+            return torch._C._to_dlpack(array.detach().view(torch.uint8)), stream, code
         return torch._C._to_dlpack(array.detach()), stream
     if cupy and isinstance(array, cupy.ndarray):
         with array.device:

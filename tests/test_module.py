@@ -118,6 +118,9 @@ def test_a_torch_without_the_exchange_api(device):
     out = torch.empty(8, device=device)
     kernels.scale(out.as_subclass(Older), x.as_subclass(Older), 2.0)
     assert torch.equal(out, 2 * x)
+    for name in ("float8_e4m3fn", "float8_e4m3fnuz"):
+        with pytest.raises(TypeError, match=f"got {name}$"):
+            kernels.scale(out, out.to(getattr(torch, name)).as_subclass(Older), 2.0)
 
 
 @pytest.mark.gpu

@@ -53,8 +53,9 @@ static int refuse(const char* reason) { return PyErr_SetString(PyExc_ValueError,
 // The capsule stays unconsumed, so its own destructor releases the array.
 static int view_through_capsule(PyObject* object, Array* array) {
   PyObject *capsule, *stream;
+  int type_code = -1;
   array->owner = PyObject_CallFunctionObjArgs(hooks.export_array, object, NULL);
-  if (!array->owner || !PyArg_ParseTuple(array->owner, "OO", &capsule, &stream)) return -1;
+  if (!array->owner || !PyArg_ParseTuple(array->owner, "OO|i", &capsule, &stream, &type_code)) return -1;
   array->stream = PyLong_AsVoidPtr(stream);
   if (PyErr_Occurred()) return -1;
   if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
@@ -62,11 +63,12 @@ static int view_through_capsule(PyObject* object, Array* array) {
     if (managed->version.major != 1) return refuse("it uses a DLPack version other than 1");
     array->view = managed->tensor;
     array->read_only = managed->flags & DLPACK_READ_ONLY;
-    return 0;
+  } else {
+    const JitopsTensor* view = PyCapsule_GetPointer(capsule, "dltensor");
+    if (!view) return -1;
+    array->view = *view;
   }
-  const JitopsTensor* view = PyCapsule_GetPointer(capsule, "dltensor");
-  if (!view) return -1;
-  array->view = *view;
+  if (type_code >= 0) array->view.dtype.code = type_code;
   return 0;
 }
 

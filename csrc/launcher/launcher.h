@@ -14,7 +14,7 @@ extern struct Hooks {
   PyObject* error;            // jitops.Error
   PyObject* launch_error;     // jitops.LaunchError
   PyObject* unusable_tensor;  // the ValueError for an array that gives no usable view
-  PyObject* export_array;     // array -> (DLPack capsule, stream), for types without the exchange API
+  PyObject* export_array;     // jitops.arrays.export, for types without the exchange API
 } hooks;
 
 enum { MAX_FILLED_STRIDES = 8 };
