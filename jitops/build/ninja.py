@@ -16,6 +16,7 @@ from jitops.errors import ToolchainError
 EXIT_STATUS = "jitops: exit status"
 _MEMORY_PER_JOB = 1 << 30
 _MARK = "jitops-step"
+_IDLE = "idle"
 
 
 class Outcome(NamedTuple):
@@ -71,7 +72,21 @@ def _file(workspaces: Sequence[Workspace]) -> str:
                 f"  run = {command.replace('$', '$$')}",
                 f"  step = {index} {role} {step.output}",
             ]
-    return "\n".join([*lines, ""])
+    return "\n".join([*lines, *_finish_in_order(workspaces), ""])
+
+
+def _finish_in_order(workspaces: Sequence[Workspace]) -> list[str]:
+    """ninja first runs the steps with the longest chain behind them, and so would link nothing until the end.
+
+    With two idle steps for each later library behind it, a link outranks those libraries' compilations.
+    """
+    lines, previous = ["rule idle", "  command = :", f"  description = {_IDLE}"], ""
+    for workspace in workspaces[:-1]:
+        folder = workspace.directory.name
+        lines.append(f"build {folder}.1: idle {folder}/{workspace.steps[-1].output} {previous}")
+        lines.append(f"build {folder}.2: idle {folder}.1")
+        previous = f"{folder}.2"
+    return lines
 
 
 def run(
@@ -96,6 +111,8 @@ def run(
         try:
             log, index, role = unowned, -1, ""
             for line in process.stdout or ():
+                if line == f"{_MARK} {_IDLE}\n":
+                    continue
                 if line.startswith(_MARK):
                     _, number, role, output = line.split()
                     index = int(number)

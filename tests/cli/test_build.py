@@ -1,11 +1,12 @@
 import re
+import sys
 
 import pytest
 
 from jitops import devices
 from jitops.cli import main, registry
 
-from support import CALL, SOURCE, on
+from support import CALL, SOURCE, finish, on, wait_until
 
 
 @pytest.mark.parametrize("arch", [on("hip", "gfx950")])
@@ -108,3 +109,17 @@ def test_no_gpu_and_no_arch(project):
         pytest.skip("an AMD GPU cannot be hidden")
     result = project.cli("build", "--all", env={"CUDA_VISIBLE_DEVICES": ""}, succeeds=False)
     assert "no GPU is visible" in result.stderr and "pass --arch" in result.stderr
+
+
+def test_each_library_is_published_and_reported_before_the_next_is_compiled(project):
+    project.declare("variants={'N': [1, 2, 3]}")
+    await_go = 'grep -q "N 1" jitops_defines.h || while [ ! -e "$P/go" ]; do sleep 0.02; done'
+    command = [sys.executable, "-m", "jitops", "build", "ops.py", "--arch", "cpu", "-j", "1"]
+    process = project.start(command=command, env=project.compiler(before=await_go))
+    try:
+        wait_until(project.libraries)
+        assert process.stdout.readline().startswith("[1/3] built demo[N=1] for cpu")
+    finally:
+        project.write("go", "")
+    finish(process)
+    assert len(project.libraries()) == 3
