@@ -8,6 +8,7 @@
 namespace rows {
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 inline void check_shape(const char* name, jitops::Tensor tensor, jitops::Tensor input) {
   JITOPS_CHECK(tensor.shape() == input.shape(), name, " has shape ", tensor.shape(), ", but input has ",
@@ -177,10 +178,7 @@ class Layout {
   }
 
   Slab slab_at(const int64_t* index) const {
-    auto covered = [&](int dim) {
-      int64_t left = dims_[dim].size - index[dim];
-      return left < reach(dim) ? left : reach(dim);
-    };
+    auto covered = [&](int dim) { return smaller(dims_[dim].size - index[dim], reach(dim)); };
     Slab slab{};
     slab.extent = {uint32_t(covered(0)), input_.size(-1)};
     slab.layout_ = this, slab.y_ = covered(1), slab.z_ = covered(2);

@@ -123,8 +123,8 @@ void fused_split_gdr_update(Tensor qkv, Tensor a_log, Tensor a, Tensor dt_bias, 
 
   Plan& plan = choose_plan(state, batch * heads);
   for (; p.first_row < batch; p.first_row += kRowsPerLaunch) {
-    const int64_t left = batch - p.first_row;
-    const jitops::Extent grid{heads * plan.blocks_per_head, left < kRowsPerLaunch ? left : kRowsPerLaunch};
+    const jitops::Extent grid{heads * plan.blocks_per_head,
+                              rows::smaller(batch - p.first_row, kRowsPerLaunch)};
     plan.kernel({grid, kBlockThreads, 0, true}, p);
   }
 }

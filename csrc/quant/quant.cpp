@@ -28,8 +28,7 @@ PerTensorKernel apply_scale[] = {{"per_tensor", "apply_scale_strided"},
                                  {"per_tensor", "apply_scale_vectorised"}};
 
 int64_t tile_threads(int64_t vectors) {
-  const int64_t threads = rows::ceil_div(vectors, kTileVectors);
-  return threads < kTileThreads ? threads : kTileThreads;
+  return rows::smaller(rows::ceil_div(vectors, kTileVectors), kTileThreads);
 }
 
 jitops::Launch tiled(const rows::Layout::Slab& slab, jitops::Extent block, int64_t tiles) {

@@ -5,6 +5,7 @@ namespace {
 
 using jitops::MutTensor;
 using jitops::Tensor;
+using rows::smaller;
 using NormKernel = jitops::Kernel<NormParams>;
 
 // By whether they add a residual.
@@ -43,8 +44,6 @@ void rmsnorm2d_fwd_with_add(MutTensor out, Tensor input, Tensor residual_in, Mut
   run({out, input, residual_in, residual_out, weight, epsilon, gemma, model_sensitive});
 }
 JITOPS_EXPORT(rmsnorm2d_fwd_with_add);
-
-int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 template <class Value>
 rows::View<Value> matrix(Tensor tensor) {

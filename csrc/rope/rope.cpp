@@ -6,6 +6,7 @@ namespace {
 using namespace rope;
 using jitops::MutTensor;
 using rows::ceil_div;
+using rows::smaller;
 using RopeKernel = jitops::Kernel<Params>;
 
 constexpr int kWidest = 16 / sizeof(Element);
@@ -28,8 +29,6 @@ Plan plan_for(const Params& p, bool vectorised) {
   if (lanes <= 2048.0 * jitops::multiprocessors()) return {one_head, 1, kWidest, 64};
   return p.heads == 1 ? Plan{one_head, 1, kWidest, kMaxThreads} : Plan{two_heads, 2, kWidest, kMaxThreads};
 }
-
-int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 void launch(Params& p, const Plan& plan, bool in_place) {
   Features& features = p.features;

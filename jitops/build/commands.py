@@ -29,18 +29,24 @@ class Unit(NamedTuple):
     code_object: str | None  # its name, if it is one
 
 
+class Step(NamedTuple):
+    output: str
+    command: list[str]
+    depfile: str | None = None
+    needs: tuple[str, ...] = ()
+
+
 def check_nvcc_text(what: str, text: str, cure: str) -> None:
     if active := _ACTIVE_IN_NVCC.search(text):
         raise BuildError(f"nvcc would let a shell interpret the {active[0]} in {what} {text!r}: {cure}")
 
 
-def compile_commands(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> dict[str, list[str]]:
-    """The commands for a unit, by the file that each writes."""
+def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[Step]:
     recipe, source = inputs.recipe, unit.source
     includes = [f"-I{root}" for root in inputs.include_roots]
     if source.suffix in ASSEMBLY_SUFFIXES:
         assemble = [*_compiler(toolchain), *flags.for_assembly(recipe.arch), f"-I{inputs.root_of(source)}"]
-        return {unit.output: [*assemble, *includes, unit.staged, "-o", unit.output]}
+        return [Step(unit.output, [*assemble, *includes, unit.staged, "-o", unit.output])]
 
     if recipe.backend == "cuda":
         for flag in recipe.flags:
@@ -64,14 +70,15 @@ def compile_commands(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> dict[s
     if "-c" not in stage and launcher and os.path.basename(launcher[0]) == "ccache":
         stage.append("-c")  # nvcc still stops at the cubin, and ccache takes any call without it for a link
     is_hip = recipe.backend == "hip" and device_language
-    depfile = _depfile_flags(f"{unit.output}.d", device_only=is_hip and bool(unit.code_object))
-    found = {unit.output: [*launcher, *common, *stage, *depfile, "-o", unit.output]}
+    depfile = f"{unit.output}.d"
+    tracking = _depfile_flags(depfile, device_only=is_hip and bool(unit.code_object))
+    steps = [Step(unit.output, [*launcher, *common, *stage, *tracking, "-o", unit.output], depfile)]
     if is_hip and not unit.code_object:
         # clang's depfile covers the host's pass alone, and the device's may include other headers.
         name = f"{unit.output}.device.d"
         preprocess = ["-E", "--offload-device-only", "--no-gpu-bundle-output", "-o", os.devnull]
-        found[name] = [*common, *preprocess, *_depfile_flags(name, device_only=True)]
-    return found
+        steps.append(Step(name, [*common, *preprocess, *_depfile_flags(name, device_only=True)], name))
+    return steps
 
 
 def _depfile_flags(depfile: str, *, device_only: bool) -> list[str]:

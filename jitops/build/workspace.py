@@ -9,10 +9,9 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 from jitops.build import commands, embedding, inputs
-from jitops.build.commands import Unit
+from jitops.build.commands import Step, Unit
 from jitops.build.inputs import File, Inputs
 from jitops.build.recipe import BINARY_SUFFIXES, Source
 from jitops.build.toolchains import Toolchain
@@ -20,12 +19,6 @@ from jitops.errors import BuildError
 
 LIBRARY = "library.so"
 _EMBEDDED = "jitops_objects.s"
-
-
-class Step(NamedTuple):
-    output: str
-    needs: list[str]
-    command: list[str]
 
 
 class Workspace:
@@ -62,9 +55,7 @@ class Workspace:
         """The last step links."""
         compiled = [unit for unit in self.units if unit.output != unit.staged]
         steps = [
-            Step(output, [], command)
-            for unit in compiled
-            for output, command in commands.compile_commands(self.inputs, self.toolchain, unit).items()
+            step for unit in compiled for step in commands.compile_steps(self.inputs, self.toolchain, unit)
         ]
         # The cpu archs run a code object as ordinary linked code.
         on_host = self.inputs.recipe.backend == "cpu"
@@ -73,17 +64,14 @@ class Workspace:
             (self.directory / _EMBEDDED).write_text(embedding.assembly(objects))
             linked.append(_EMBEDDED)
         link = commands.link_command(self.inputs, self.toolchain, linked, LIBRARY)
-        return [*steps, Step(LIBRARY, [step.output for step in steps], link)]
+        return [*steps, Step(LIBRARY, link, needs=tuple(step.output for step in steps))]
 
     def _read(self, label: str) -> File | None:
         return inputs.try_read(inputs.locate(label, self.inputs.roots))
 
     def unscanned(self) -> list[str]:
         """The labels of the files that the compiler read and the scan missed."""
-        outputs = [
-            step.command[step.command.index("-MF") + 1] for step in self.steps if "-MMD" in step.command
-        ]
-        depfiles = [self.directory / output for output in outputs]
+        depfiles = [self.directory / step.depfile for step in self.steps if step.depfile]
         if not all(depfile.exists() for depfile in depfiles):
             raise BuildError(
                 f"cannot build {self.inputs.recipe}: the compiler ignored -MMD, so its headers are unknown"

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from jitops.ops.arguments import given
 from jitops.ops.declarations.gdr import kernels
 from jitops.reference import gdr as reference
 from jitops.torch_op import op
@@ -42,9 +43,7 @@ def fused_split_gdr_update_out(
 
 
 def _new_output(mixed_qkv: Tensor, num_heads_v: int, head_dim: int) -> Tensor:
-    if not isinstance(mixed_qkv, Tensor):
-        raise TypeError(f"mixed_qkv must be a torch.Tensor, not {type(mixed_qkv)}")
-    shape = mixed_qkv.shape
+    shape = given("mixed_qkv", mixed_qkv).shape
     if len(shape) != 3:
         raise ValueError(f"mixed_qkv must have 3 dimensions, but has shape {list(shape)}")
     if num_heads_v <= 0 or head_dim <= 0:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jitops.dtypes import fp8_dtype
+from jitops.ops.arguments import width_of
 from jitops.ops.declarations.quant import kernels
 from jitops.reference import quant as reference
 from jitops.torch_op import op
@@ -87,14 +88,6 @@ def empty_scales(input: Tensor, width: int, group_size: int) -> Tensor:
     if group_size <= 0:
         raise ValueError(f"group_size must be positive, and is {group_size}")
     return input.new_empty((*input.shape[:-1], (width + group_size - 1) // group_size), dtype=torch.float32)
-
-
-def width_of(name: str, tensor: Tensor) -> int:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor)}")
-    if tensor.ndim == 0:
-        raise ValueError(f"{name} must have at least one dimension")
-    return tensor.shape[-1]
 
 
 def dynamic_per_token_scaled_quant(

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from jitops.dtypes import fp8_dtype
+from jitops.ops.arguments import width_of
 from jitops.ops.declarations.rmsnorm import quantising_kernels
-from jitops.ops.quant import empty_scales, width_of
+from jitops.ops.quant import empty_scales
 from jitops.ops.rmsnorm import rms_norm
 from jitops.reference import rmsnorm as reference
 from jitops.torch_op import op

@@ -9,7 +9,8 @@ rounding: "fp32" computes in fp32, "native" as eager PyTorch in the data's dtype
 
 from torch import Tensor
 
-from jitops.ops.rope_ops import SBHD, THD, given, rope_1c, rope_2c, rotate_in_place, rounding_index
+from jitops.ops.arguments import given
+from jitops.ops.rope_ops import SBHD, THD, rope_1c, rope_2c, rotate_in_place, rounding_index
 from jitops.reference.rope import FORMATS
 
 __all__ = [

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitops.ops.arguments import given
 from jitops.ops.declarations.rope import ROUNDINGS, kernels
 from jitops.reference import rope as reference
 from jitops.reference.rope import FORMATS
@@ -23,13 +24,6 @@ def rounding_index(rounding: str) -> int:
     if rounding not in ROUNDINGS:
         raise ValueError(f"rounding must be 'fp32', 'native' or 'fma', not {rounding!r}")
     return ROUNDINGS.index(rounding)
-
-
-def given(name: str, tensor: Tensor) -> Tensor:
-    """For a tensor that an entry point needs, but whose absence would mean something else to the op."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor)}")
-    return tensor
 
 
 def _variant(*arguments: Any) -> tuple[torch.dtype, str]:

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from jitops.ops.rope_ops import THD, given, rotate_in_place, rounding_index
+from jitops.ops.arguments import given
+from jitops.ops.rope_ops import THD, rotate_in_place, rounding_index
 
 __all__ = ["rope_cached_thd_positions_offsets_2c_fwd_inplace"]
 
