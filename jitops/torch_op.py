@@ -48,7 +48,8 @@ def op(
     followed by the stub's arguments.
 
     mutates: the parameters that the export writes.
-    variant: takes the stub's arguments, and gives the value of the module's macro, or a tuple of them.
+    variant: takes the stub's arguments, and gives the value of the module's macro, or a tuple of them. It may
+        also give a Module to call, such as one for a single arch, with its variant chosen.
     fallback: takes the export's arguments and does its work in plain torch, for JITOPS_FALLBACK.
     name: the op's name under torch.ops.jitops_ext.
     """
@@ -83,8 +84,8 @@ class _Exports(dict[object, Callable[..., Any]]):
         self.module, self.name, self.signature, self.has_fallback = module, name, signature, has_fallback
 
     def __missing__(self, key: object) -> Callable[..., Any]:
-        module = self.module
-        if len(module.variants) > 1:
+        module = key if isinstance(key, Module) else self.module
+        if module is not key and len(module.variants) > 1:
             values = key if isinstance(key, tuple) else (key,)
             module = module.variant(**dict(zip(module.variants[0], values, strict=True)))
         library = module._only_library()

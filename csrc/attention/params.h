@@ -1,0 +1,83 @@
+// What every attention kernel is told. DTYPE, HEAD_QK and HEAD_V are the variant's macros.
+#pragma once
+
+#include <jitops/dtype.h>
+
+namespace attention {
+
+using Element = jitops::DTYPE;
+// The widest heads that this variant takes. Narrower ones count as padded with zeros.
+inline constexpr int kHeadQK = HEAD_QK, kHeadV = HEAD_V;
+// No tensor has as many rows and no window is wider, so a sum of three positions fits an int.
+inline constexpr int kUnbounded = 1 << 29;
+
+// [batch, row, head, feature], with adjacent features. Strides are in elements, and 0 for a size of 1.
+// Packed sequences have a batch stride of 0.
+template <class Type>
+struct Rows {
+  Type* data;  // null for an absent tensor
+  int64_t batch_stride, row_stride, head_stride;
+};
+
+// [batch, head, query, key]. Rows and columns count from the start of their sequence.
+template <class Type>
+struct Scores {
+  Type* data;  // null for an absent tensor
+  int64_t batch_stride, head_stride, query_stride, key_stride;
+};
+
+// Where the sequences of queries, or of keys, lie.
+struct Sequences {
+  const int32_t* offsets;  // batch + 1 running totals of their lengths, or null if each has `rows`
+  const int32_t* starts;   // the first row of each if they are packed, or null if each has a batch entry
+  int rows;                // of the tensor
+};
+
+struct Problem {
+  Rows<const Element> q, k, v;
+  Sequences queries, keys;
+  int batch, heads, key_heads;
+  int head_qk, head_v;  // multiples of 8
+  float scale;
+  int left, right;  // the window, each from 0 to kUnbounded
+  bool top_left;    // whether query 0 lines up with key 0, and not the last query with the last key
+  bool aligned;     // whether every row of the call's Rows<Element> starts on a multiple of 16 bytes
+};
+
+// A score becomes soft_cap * tanh(scale * q.k / soft_cap) + bias - slope * |query + shift - key|.
+struct Extras {
+  float soft_cap;           // 0 for none
+  Scores<const void> bias;  // of float or Element
+  bool float_bias;
+  Rows<const float> slopes;  // ALiBi's, with no rows
+  float dropout;             // the chance that a probability is dropped
+  const int64_t* seed;       // of the dropout mask
+};
+
+struct ForwardParams : Problem {
+  Extras extras;
+  Rows<Element> out;
+  Rows<float> lse;
+  uint32_t* scratch;  // one word, uninitialised
+};
+
+struct BackwardParams : Problem {
+  Extras extras;
+  Rows<const Element> out, grad_out;
+  Rows<const float> lse, grad_lse;  // the latter may be absent
+  Rows<Element> grad_q, grad_k, grad_v;
+  // grad_k and grad_v have this many heads, a multiple of key_heads that divides `heads`. Each sums over its
+  // own share of the query heads, which gives few key heads enough blocks to fill a GPU.
+  int grad_heads;
+  Scores<float> grad_bias;  // if present, zeroed and not broadcast
+  bool deterministic;
+  float* scratch;  // uninitialised: 4 floats, and kHeadQK + 3 for each row and head of 128-row query tiles
+  int64_t scratch_floats;
+};
+
+// Each kind of library defines its own. The arguments are checked, the sequences' padding is dealt with, and
+// there is at least one query row and one key row.
+void run(const ForwardParams& params);
+void run(const BackwardParams& params);
+
+}  // namespace attention
