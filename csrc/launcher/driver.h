@@ -8,6 +8,7 @@
 
 enum { CUDA_MULTIPROCESSOR_COUNT = 16, CUDA_MAX_DYNAMIC_SHARED = 8, CUDA_PROGRAMMATIC_SERIALIZATION = 6 };
 enum { HIP_MULTIPROCESSOR_COUNT = 63 };
+enum { HIP_BUFFER_POINTER = 1, HIP_BUFFER_SIZE = 2, HIP_EXTRA_END = 3 };
 
 // CUlaunchAttribute.
 typedef struct {
@@ -59,6 +60,10 @@ struct Driver {
   int (*launch)(const Device* device, DriverKernel* kernel, const JitopsLaunch* launch, void* stream,
                 void** arguments);
   const char* (*explain)(int status);
+  // These two are null for CUDA.
+  int (*launch_packed)(DriverKernel* kernel, const JitopsLaunch* launch, void* stream, void* arguments,
+                       size_t bytes);
+  int (*attribute)(const Device* device, int attribute, int* value);
 };
 
 extern const Driver cuda_driver, hip_driver;

@@ -28,8 +28,12 @@ static const char* attach(void* library) {
   return NULL;
 }
 
+static int attribute(const Device* device, int attribute, int* value) {
+  return hip.hipDeviceGetAttribute(value, attribute, device->ordinal);
+}
+
 static int open_device(Device* device) {
-  return hip.hipDeviceGetAttribute(&device->multiprocessors, HIP_MULTIPROCESSOR_COUNT, device->ordinal);
+  return attribute(device, HIP_MULTIPROCESSOR_COUNT, &device->multiprocessors);
 }
 
 static int enter(const Device* device, int* previous) {
@@ -51,11 +55,23 @@ static int find_kernel(void* object, const char* symbol, void** handle) {
   return hip.hipModuleGetFunction(handle, object, symbol);
 }
 
-static int launch(const Device* device, DriverKernel* kernel, const JitopsLaunch* launch, void* stream,
-                  void** arguments) {
+static int start(DriverKernel* kernel, const JitopsLaunch* launch, void* stream, void** arguments,
+                 void** extra) {
   const uint32_t *grid = launch->grid, *block = launch->block;
   return hip.hipModuleLaunchKernel(kernel->handle, grid[0], grid[1], grid[2], block[0], block[1], block[2],
-                                   launch->shared_bytes, stream, arguments, NULL);
+                                   launch->shared_bytes, stream, arguments, extra);
+}
+
+static int launch(const Device* device, DriverKernel* kernel, const JitopsLaunch* launch, void* stream,
+                  void** arguments) {
+  return start(kernel, launch, stream, arguments, NULL);
+}
+
+static int launch_packed(DriverKernel* kernel, const JitopsLaunch* launch, void* stream, void* arguments,
+                         size_t bytes) {
+  void* extra[] = {(void*)HIP_BUFFER_POINTER, arguments, (void*)HIP_BUFFER_SIZE, &bytes,
+                   (void*)HIP_EXTRA_END};
+  return start(kernel, launch, stream, NULL, extra);
 }
 
 // torch shares this runtime, and would blame its own next launch for an error left pending.
@@ -64,5 +80,5 @@ static const char* explain(int status) {
   return hip.hipGetErrorString(status);
 }
 
-const Driver hip_driver = {attach,      open_device, enter,  leave,  synchronize,
-                           load_object, find_kernel, launch, explain};
+const Driver hip_driver = {attach,      open_device, enter,   leave,         synchronize, load_object,
+                           find_kernel, launch,      explain, launch_packed, attribute};

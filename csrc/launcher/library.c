@@ -90,15 +90,36 @@ static int find_kernel(JitopsCall* call, const char* object_name, const char* sy
   return JITOPS_OK;
 }
 
+static int launch_status(JitopsCall* call, const Kernel* kernel, int status) {
+  const Driver* driver = ((Call*)call)->library->device.driver;
+  return status ? launch_error(call, "kernel '%s': %s", kernel->symbol, driver->explain(status)) : JITOPS_OK;
+}
+
 static int launch(JitopsCall* call, void* handle, const JitopsLaunch* launch, void** arguments) {
   const Device* device = &((Call*)call)->library->device;
   Kernel* kernel = handle;
   int status = device->driver->launch(device, &kernel->driver, launch, call->stream, arguments);
-  return status ? launch_error(call, "kernel '%s': %s", kernel->symbol, device->driver->explain(status))
-                : JITOPS_OK;
+  return launch_status(call, kernel, status);
 }
 
-static const JitopsHost host = {find_kernel, launch};
+static int launch_packed(JitopsCall* call, void* handle, const JitopsLaunch* launch, void* arguments,
+                         uint32_t bytes) {
+  const Driver* driver = ((Call*)call)->library->device.driver;
+  if (!driver || !driver->launch_packed) return launch_error(call, "packed arguments are for HIP alone");
+  Kernel* kernel = handle;
+  int status = driver->launch_packed(&kernel->driver, launch, call->stream, arguments, bytes);
+  return launch_status(call, kernel, status);
+}
+
+static int device_attribute(JitopsCall* call, int attribute, int* value) {
+  const Device* device = &((Call*)call)->library->device;
+  const Driver* driver = device->driver;
+  if (!driver || !driver->attribute) return launch_error(call, "device attributes are for HIP alone");
+  int status = driver->attribute(device, attribute, value);
+  return status ? launch_error(call, "attribute %d: %s", attribute, driver->explain(status)) : JITOPS_OK;
+}
+
+static const JitopsHost host = {find_kernel, launch, launch_packed, device_attribute};
 
 int library_run(Library* library, const JitopsExport* export, void* stream, const JitopsValue* arguments,
                 JitopsValue* result, Call* call) {

@@ -28,6 +28,11 @@ def assert_compiles(tmp_path, backend, headers, equal, structs):
     assert result.returncode == 0, result.stderr
 
 
+def folded(pointer):
+    """The compilers' own way to make a constant of a cast pointer."""
+    return f"__builtin_constant_p(long({pointer})) ? long({pointer}) : -1"
+
+
 def test_dlpack(tmp_path):
     devices_ = {
         "CPU": "CPU",
@@ -94,6 +99,9 @@ def test_cuda(tmp_path):
 def test_hip(tmp_path):
     equal = [
         ("HIP_MULTIPROCESSOR_COUNT", "hipDeviceAttributeMultiprocessorCount"),
+        ("HIP_BUFFER_POINTER", folded("HIP_LAUNCH_PARAM_BUFFER_POINTER")),
+        ("HIP_BUFFER_SIZE", folded("HIP_LAUNCH_PARAM_BUFFER_SIZE")),
+        ("HIP_EXTRA_END", folded("HIP_LAUNCH_PARAM_END")),
         ("offsetof(hipDeviceProp_tR0600, name) + sizeof(hipDeviceProp_tR0600::name)", 256),
         ("sizeof(hipDeviceProp_tR0600) <= 8192", 1),
         ("HIP_VERSION / 10000000", "HIP_VERSION_MAJOR"),

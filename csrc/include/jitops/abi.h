@@ -64,6 +64,10 @@ typedef struct {
   // On the cpu archs `kernel` receives the function's address, elsewhere a handle for `launch`.
   int (*find_kernel)(JitopsCall* call, const char* object, const char* symbol, void** kernel);
   int (*launch)(JitopsCall* call, void* kernel, const JitopsLaunch* launch, void** arguments);
+  // The next two are for HIP alone. `arguments` is the kernel's whole argument segment.
+  int (*launch_packed)(JitopsCall* call, void* kernel, const JitopsLaunch* launch, void* arguments,
+                       uint32_t bytes);
+  int (*device_attribute)(JitopsCall* call, int attribute, int* value);
 } JitopsHost;
 
 struct JitopsCall {
