@@ -19,6 +19,7 @@ def target_macros(arch: str) -> list[str]:
         f"-DJITOPS_{archs.backend_of(arch).upper()}=1",
         f"-DJITOPS_SM={archs.sm_number(arch)}",
         f"-DJITOPS_WAVE_SIZE={archs.wave_size(arch)}",
+        *([f"-DJITOPS_GFX=0x{arch[3:]}"] if archs.backend_of(arch) == "hip" else []),
     ]
 
 

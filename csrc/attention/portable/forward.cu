@@ -1,0 +1,98 @@
+// Attention's forward pass. A block holds a tile of queries, and the keys and values stream past.
+#include "scoring.h"
+
+namespace attention::portable {
+
+// A softmax over rows that arrive a step at a time.
+template <class T>
+class RunningSoftmax {
+ public:
+  JITOPS_DEVICE explicit RunningSoftmax(const Scoring<T>& scoring) : scoring_(scoring) {
+    repeat<kLaneRows>([&](int r) { peak_[r] = -kInfinity, sum_[r] = 0; });
+  }
+
+  // Turns scores into weights, and keeps `out`, the weighted sum so far, on the same scale.
+  JITOPS_DEVICE void weigh(ScoreTile<T>& tile, Tile<T, kHeadV>& out) {
+    PerRow<T> highest;
+    tile.each([&](float x, int r, int c) { highest[r] = c == 0 ? x : fmaxf(highest[r], x); });
+    bool outgrown = false;
+    repeat<kLaneRows>([&](int r) { outgrown |= highest[r] * scoring_.unit() > peak_[r] + kHeadroom; });
+    if (any_in_team(outgrown)) raise_peaks(highest, out);
+    tile.each(
+        [&](float& x, int r, int) { sum_[r] += x = scoring_.weight(x, scoring_.offset(finite_peak(r))); });
+  }
+
+  // Completes `out`, and returns the rows' log-sum-exp.
+  JITOPS_DEVICE PerRow<T> finish(Tile<T, kHeadV>& out) const {
+    PerRow<T> factor, lse;
+    repeat<kLaneRows>([&](int r) {
+      const float sum = across_row(sum_[r], jitops::Sum());
+      factor[r] = sum == 0 ? 0 : scoring_.rescale() / sum;
+      lse[r] = peak_[r] + logf(sum);
+    });
+    out.each([&](float& x, int r, int) { x *= factor[r]; });
+    return lse;
+  }
+
+ private:
+  static constexpr int kLaneRows = ScoreTile<T>::kLaneRows;
+  // A peak may lag this far behind its row's maximum, so that few steps rescale. exp of it fits a float16.
+  static constexpr float kHeadroom = 5;
+
+  // A row that has seen no key yet must not subtract -inf from -inf.
+  JITOPS_DEVICE float finite_peak(int r) const { return peak_[r] == -kInfinity ? 0 : peak_[r]; }
+
+  JITOPS_DEVICE void raise_peaks(const PerRow<T>& highest, Tile<T, kHeadV>& out) {
+    PerRow<T> factor;
+    repeat<kLaneRows>([&](int r) {
+      const float old = peak_[r];
+      peak_[r] = fmaxf(old, across_row(highest[r], jitops::Max()) * scoring_.unit());
+      factor[r] = power_of_two((old - finite_peak(r)) * kLog2E);
+      sum_[r] *= factor[r];
+    });
+    out.each([&](float& x, int r, int) { x *= factor[r]; });
+  }
+
+  const Scoring<T>& scoring_;
+  PerRow<T> peak_, sum_;  // the latter of this lane's columns only
+};
+
+template <class T>
+JITOPS_DEVICE void forward(const ForwardParams& p, const Grid& grid) {
+  const Place<T> at(p, grid, p.heads);
+  if (at.is_empty()) return;
+  const int key_head = at.head / (p.heads / p.key_heads);
+  const Input k = at.key_rows(p.k, key_head, p.head_qk), v = at.key_rows(p.v, key_head, p.head_v);
+  const Range keys = at.block_reach();
+  Stream<T> stream;
+  if (keys.begin < keys.end) stream.request(k.from_row(keys.begin), v.from_row(keys.begin));
+
+  const Held<T, kHeadQK> q(at.query_rows(p.q, at.head, p.head_qk).from_row(at.team_row), T::kHeldQKAt);
+  const Scoring<T> scoring(p, p.extras, at, at.head);
+  RunningSoftmax<T> softmax(scoring);
+  Tile<T, kHeadV> out{};
+  for (int key = keys.begin; key < keys.end; key += T::kStep) {
+    const Step step = stream.receive();
+    if (const int next = key + T::kStep; next < keys.end) stream.request(k.from_row(next), v.from_row(next));
+    if (at.team_skips(key)) continue;
+
+    ScoreTile<T> tile = dot_rows(q, step.qk);
+    scoring.score(tile, key);
+    softmax.weigh(tile, out);
+    const ScoreTile<T> kept = scoring.survivors(key);
+    tile.each([&](float& weight, int r, int c) { weight *= kept(r, c); });
+    accumulate<T>(out, tile, step.v);
+  }
+
+  const PerRow<T> lse = softmax.finish(out);
+  write_rows<T, kHeadV>(at.query_rows(p.out, at.head, p.head_v).from_row(at.team_row), out);
+  if (!p.lse.data || lane_in_row() != 0) return;
+  const Matrix<float> lse_rows = at.query_rows(p.lse, at.head).from_row(at.team_row);
+  repeat<ScoreTile<T>::kLaneRows>([&](int r) {
+    if (lse_rows.has(row_of(r), 0)) *lse_rows.at(row_of(r), 0) = lse[r];
+  });
+}
+
+ATTENTION_KERNELS(forward, Pass::kForward, ForwardParams)
+
+}  // namespace attention::portable

@@ -1,0 +1,74 @@
+// The first half of attention's backward pass: the gradients of the queries and of the bias, and each
+// query's RowTotals. A block holds a tile of queries, and the keys and values stream past.
+#include "scoring.h"
+
+namespace attention::portable {
+
+// The sum over a row of probability * its gradient equals that of output * its gradient.
+template <class T>
+JITOPS_DEVICE float dot_of_row(const Input& out, const Input& grad_out, int row) {
+  float sum = 0;
+  for (int first = 0; first < kHeadV; first += kLanesPerRow * kChunkWidth) {
+    const int column = first + lane_in_row() * kChunkWidth;
+    const auto a = jitops::to_float(read_chunk<!T::kGeneral>(out, row, column));
+    const auto b = jitops::to_float(read_chunk<!T::kGeneral>(grad_out, row, column));
+    repeat<kChunkWidth>([&](int i) { sum += a[i] * b[i]; });
+  }
+  return across_row(sum, jitops::Sum());
+}
+
+template <class T>
+JITOPS_DEVICE RowTotals find_totals(const BackwardParams& p, const Place<T>& at, int query) {
+  float delta = dot_of_row<T>(at.query_rows(p.out, at.head, p.head_v),
+                              at.query_rows(p.grad_out, at.head, p.head_v), query);
+  const float lse = query < at.queries.length ? *at.query_rows(p.lse, at.head).at(query, 0) : -kInfinity;
+  if (lse == -kInfinity) return {-kInfinity, 0};  // every probability is 0
+  if (p.grad_lse.data) delta -= *at.query_rows(p.grad_lse, at.head).at(query, 0);
+  return {Scoring<T>::offset(lse), delta};
+}
+
+template <class T>
+JITOPS_DEVICE void grad_queries(const BackwardParams& p, const Grid& grid) {
+  const Place<T> at(p, grid, p.heads);
+  if (at.is_empty()) return;
+  const int key_head = at.head / (p.heads / p.key_heads);
+  const Input k = at.key_rows(p.k, key_head, p.head_qk), v = at.key_rows(p.v, key_head, p.head_v);
+  const Range keys = at.block_reach();
+  Stream<T> stream;
+  if (keys.begin < keys.end) stream.request(k.from_row(keys.begin), v.from_row(keys.begin));
+
+  PerRow<T, RowTotals> totals;
+  repeat<ScoreTile<T>::kLaneRows>([&](int r) {
+    const int query = at.team_row + row_of(r);
+    totals[r] = find_totals(p, at, query);
+    if (query < at.queries.length && lane_in_row() == 0) at.totals(p, at.head)[query] = totals[r];
+  });
+  const Held<T, kHeadQK> q(at.query_rows(p.q, at.head, p.head_qk).from_row(at.team_row), T::kHeldQKAt);
+  const Held<T, kHeadV> grad_out(at.query_rows(p.grad_out, at.head, p.head_v).from_row(at.team_row),
+                                 T::kHeldVAt);
+  const Scoring<T> scoring(p, p.extras, at, at.head);
+  Tile<T, kHeadQK> grad_q{};
+  for (int key = keys.begin; key < keys.end; key += T::kStep) {
+    const Step step = stream.receive();
+    if (const int next = key + T::kStep; next < keys.end) stream.request(k.from_row(next), v.from_row(next));
+    if (at.team_skips(key)) continue;
+
+    ScoreTile<T> scores = dot_rows(q, step.qk);
+    const ScoreTile<T> derivatives = scoring.score(scores, key), kept = scoring.survivors(key);
+    ScoreTile<T> grads = dot_rows(grad_out, step.v);
+    grads.each([&](float& grad, int r, int c) {
+      const float probability = scoring.weight(scores(r, c), totals[r].offset);
+      grad = probability * (grad * kept(r, c) * scoring.rescale() - totals[r].delta);
+    });
+    scoring.write_grad_bias(p.grad_bias, grads, key);
+    grads.each([&](float& grad, int r, int c) { grad *= derivatives(r, c); });
+    accumulate<T>(grad_q, grads, step.qk);
+  }
+
+  grad_q.each([&](float& x, int, int) { x *= p.scale; });
+  write_rows<T, kHeadQK>(at.query_rows(p.grad_q, at.head, p.head_qk).from_row(at.team_row), grad_q);
+}
+
+ATTENTION_KERNELS(grad_queries, Pass::kGradQueries, BackwardParams)
+
+}  // namespace attention::portable

@@ -1,0 +1,144 @@
+// From the dot products of queries and keys to probabilities: the scale, the extras and the mask.
+#pragma once
+
+#include "../dropout.h"
+#include "place.h"
+#include "tiles.h"
+
+namespace attention::portable {
+
+inline constexpr float kInfinity = __builtin_huge_valf(), kLog2E = 1.44269504f;
+
+JITOPS_DEVICE float power_of_two(float x) {
+#if defined(JITOPS_CUDA)
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#elif defined(JITOPS_HIP)
+  return __builtin_amdgcn_exp2f(x);
+#else
+  return exp2f(x);
+#endif
+}
+
+// For one head of queries. `first` is always the first streamed row of the tile's step.
+//
+// The fast kernel leaves its scores unscaled, since the scale costs nothing in the exponent's multiply-add.
+// The general one keeps true scores: a bias as low as the lowest float must survive.
+template <class T>
+class Scoring {
+ public:
+  JITOPS_DEVICE Scoring(const Problem& p, const Extras& extras, const Place<T>& at, int head)
+      : extras_(extras),
+        at_(at),
+        head_(head),
+        scale_(p.scale),
+        shift_(Band::shift(p, at.queries.length, at.keys.length)),
+        dropout_(T::kGeneral ? extras : Extras{}, at.batch, head) {
+    const auto& slopes = extras.slopes;
+    if (T::kGeneral && slopes.data)
+      slope_ = slopes.data[at.batch * slopes.batch_stride + head * slopes.head_stride];
+  }
+
+  // What a score of 1 stands for.
+  JITOPS_DEVICE float unit() const { return T::kGeneral ? 1 : scale_; }
+  // weight(score, offset(x)) is exp(score * unit() - x).
+  static JITOPS_DEVICE float offset(float x) { return T::kGeneral ? -x : -x * kLog2E; }
+  JITOPS_DEVICE float weight(float score, float offset) const {
+    return power_of_two(T::kGeneral ? (score + offset) * kLog2E : fmaf(score, scale_ * kLog2E, offset));
+  }
+
+  // Turns dot products into scores, of -inf where they are masked. Returns the soft cap's derivatives.
+  JITOPS_DEVICE ScoreTile<T> score(ScoreTile<T>& tile, int first) const {
+    ScoreTile<T> derivatives;
+    derivatives.each([](float& derivative, int, int) { derivative = 1; });
+    if constexpr (T::kGeneral) {
+      tile.each([&](float& x, int, int) { x *= scale_; });
+      if (extras_.soft_cap != 0) cap(tile, derivatives);
+      if (extras_.bias.data)
+        extras_.float_bias ? add_bias<float>(tile, first) : add_bias<Element>(tile, first);
+      if (extras_.slopes.data) add_alibi(tile, first);
+    }
+    if (T::kGeneral || is_cut(first)) mask(tile, first);
+    return derivatives;
+  }
+
+  // What dropout multiplies each probability by, apart from rescale(): 0 or 1.
+  JITOPS_DEVICE ScoreTile<T> survivors(int first) const {
+    ScoreTile<T> kept;
+    kept.each([](float& x, int, int) { x = 1; });
+    if (T::kGeneral && extras_.dropout > 0)
+      each_pair(kept, first, [&](float& x, int query, int key) { x = dropout_.keeps(query, key); });
+    return kept;
+  }
+  JITOPS_DEVICE float rescale() const { return T::kGeneral ? dropout_.rescale : 1; }
+
+  JITOPS_DEVICE void write_grad_bias(const Scores<float>& to, ScoreTile<T>& grad_scores, int first) const {
+    if (!T::kGeneral || !to.data) return;
+    each_pair(grad_scores, first, [&](float x, int query, int key) {
+      if (query < at_.queries.length && key < at_.keys.length) to.data[index(to, query, key)] = x;
+    });
+  }
+
+ private:
+  template <class Visit>
+  JITOPS_DEVICE void each_pair(ScoreTile<T>& tile, int first, Visit visit) const {
+    tile.each([&](float& x, int r, int c) {
+      const int held = at_.team_row + row_of(r), streamed = first + column_of(c);
+      visit(x, T::kHoldsKeys ? streamed : held, T::kHoldsKeys ? held : streamed);
+    });
+  }
+
+  template <class Type>
+  JITOPS_DEVICE int64_t index(const Scores<Type>& in, int query, int key) const {
+    return at_.batch * in.batch_stride + head_ * in.head_stride + query * in.query_stride +
+           key * in.key_stride;
+  }
+
+  JITOPS_DEVICE void cap(ScoreTile<T>& tile, ScoreTile<T>& derivatives) const {
+    const float inverse = 1 / extras_.soft_cap;
+    tile.each([&](float& x, int r, int c) {
+      const float squashed = tanhf(x * inverse);
+      x = extras_.soft_cap * squashed, derivatives(r, c) = 1 - squashed * squashed;
+    });
+  }
+
+  // Pairs past the end read the last query's or key's bias, which spares each load a branch.
+  template <class Type>
+  JITOPS_DEVICE void add_bias(ScoreTile<T>& tile, int first) const {
+    const Type* bias = static_cast<const Type*>(extras_.bias.data);
+    const int last_query = at_.queries.length - 1, last_key = at_.keys.length - 1;
+    each_pair(tile, first, [&](float& x, int query, int key) {
+      x += jitops::to_float(bias[index(extras_.bias, query < last_query ? query : last_query,
+                                       key < last_key ? key : last_key)]);
+    });
+  }
+
+  JITOPS_DEVICE void add_alibi(ScoreTile<T>& tile, int first) const {
+    each_pair(tile, first,
+              [&](float& x, int query, int key) { x -= slope_ * fabsf(float(query + shift_ - key)); });
+  }
+
+  // Streamed queries past the end need no mask: their rows and totals are zeros, so they add nothing.
+  JITOPS_DEVICE bool is_cut(int first) const {
+    return T::kHoldsKeys ? at_.band.cuts(first, T::kStep, at_.team_row, T::kTeamRows)
+                         : at_.band.cuts(at_.team_row, T::kTeamRows, first, T::kStep);
+  }
+
+  JITOPS_DEVICE void mask(ScoreTile<T>& tile, int first) const {
+    tile.each([&](float& x, int r, int c) {
+      // Counted from this lane's first column, so that each comparison is with a constant.
+      const Range seen = at_.reach(at_.team_row + row_of(r), 1);
+      const int origin = first + column_of(0), column = column_of(c) - column_of(0);
+      if (column < seen.begin - origin || column >= seen.end - origin) x = -kInfinity;
+    });
+  }
+
+  const Extras& extras_;
+  const Place<T>& at_;
+  int head_;
+  float scale_, slope_ = 0;
+  int shift_;
+  Dropout dropout_;
+};
+
+}  // namespace attention::portable

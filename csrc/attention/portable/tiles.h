@@ -1,0 +1,77 @@
+// The primitives that the kernels are written in. Each matrix instruction has a file that defines these,
+// where T is a Tiling:
+//
+//   Tile<T, Columns>               floats for a team's rows, spread over its lanes
+//   row_of(r), column_of(c)        where a lane's value (r, c) lies in a tile of scores
+//   kLanesPerRow, lane_in_row()    the lanes that share a row
+//   across_row(value, combine)     a reduction over those
+//   any_in_team(condition)
+//   Held<T, Width>                 a team's own rows, kept for the whole kernel
+//   RowsCopy<T, Width>, TotalsCopy<T>, await_copies()     a step's way from global to shared memory
+//   dot_rows(held, staged)         held x transposed staged, as a new tile
+//   accumulate(sums, tile, staged) sums += tile x staged, with the tile rounded to Element
+//   write_rows<T, Width>(to, sums) after the last step
+#pragma once
+
+#include "matrix.h"
+
+#if defined(ATTENTION_MMA)
+#include "tiles_mma.h"
+#elif defined(ATTENTION_MFMA)
+#include "tiles_mfma.h"
+#else
+#include "tiles_plain.h"
+#endif
+
+namespace attention::portable {
+
+template <class T>
+using ScoreTile = Tile<T, T::kStep>;
+
+// A value for each row that a lane has a part of.
+template <class T, class Value = float>
+using PerRow = jitops::Vector<Value, ScoreTile<T>::kLaneRows>;
+
+// The streamed rows that all teams work on at once.
+struct Step {
+  StagedRows<kHeadQK> qk;  // keys, or queries
+  StagedRows<kHeadV> v;    // values, or the output's gradient
+  RowTotals* totals;       // only beside queries
+};
+
+// Brings the next step to shared memory while the block works on the current one. All threads take part.
+template <class T>
+class Stream {
+ public:
+  JITOPS_DEVICE void request(const Input& qk, const Input& v, const RowTotals* totals = nullptr) {
+    const Step to = stage();
+    qk_.start(to.qk, qk), v_.start(to.v, v);
+    if constexpr (T::kHoldsKeys) totals_.start(to.totals, totals, qk.rows);
+  }
+
+  // The requested step, which lasts until the next call.
+  JITOPS_DEVICE Step receive() {
+    const Step step = stage();
+    if (kStages == 1) __syncthreads();
+    qk_.finish(step.qk), v_.finish(step.v);
+    if constexpr (T::kHoldsKeys) totals_.finish(step.totals);
+    await_copies();
+    __syncthreads();
+    if (kStages == 2) offset_ = T::kStageBytes - offset_;
+    return step;
+  }
+
+ private:
+  JITOPS_DEVICE Step stage() const {
+    return {{shared_at<Staged>(offset_)},
+            {shared_at<Staged>(offset_ + T::kStep * T::kBytesQK)},
+            shared_at<RowTotals>(offset_ + T::kStep * (T::kBytesQK + T::kBytesV))};
+  }
+
+  int offset_ = 0;
+  RowsCopy<T, kHeadQK> qk_;
+  RowsCopy<T, kHeadV> v_;
+  TotalsCopy<T> totals_;
+};
+
+}  // namespace attention::portable
