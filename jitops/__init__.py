@@ -9,6 +9,7 @@ from jitops.module import Availability, Module, load_inline
 
 if TYPE_CHECKING:
     from jitops import dtypes as dtypes
+    from jitops.ops.attention import *  # noqa: F403
     from jitops.ops.gdr import *  # noqa: F403
     from jitops.ops.quant import *  # noqa: F403
     from jitops.ops.rmsnorm import *  # noqa: F403

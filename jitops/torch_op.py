@@ -49,7 +49,7 @@ def op(
 
     mutates: the parameters that the export writes.
     variant: takes the stub's arguments, and gives the value of the module's macro, or a tuple of them. It may
-        also give a Module to call, such as one for a single arch, with its variant chosen.
+        also give a Module to call, such as one for a single arch, with its variant chosen, or `fallback`.
     fallback: takes the export's arguments and does its work in plain torch, for JITOPS_FALLBACK.
     name: the op's name under torch.ops.jitops_ext.
     """
@@ -60,7 +60,7 @@ def op(
 
     def decorate(stub: Callable[Parameters, Result]) -> Op[Parameters, Result]:
         signature = StubSignature(stub, mutates)
-        exports = _Exports(module, export or stub.__name__, signature, fallback is not None)
+        exports = _Exports(module, export or stub.__name__, signature, fallback)
         shipped = stub.__module__.startswith("jitops.")
         library = _libraries[_SHIPPED if shipped else _USERS]
         overload = _define(
@@ -80,8 +80,12 @@ def op(
 class _Exports(dict[object, Callable[..., Any]]):
     """The export in each variant, by what the op's `variant` function returned."""
 
-    def __init__(self, module: Module, name: str, signature: StubSignature, has_fallback: bool) -> None:
-        self.module, self.name, self.signature, self.has_fallback = module, name, signature, has_fallback
+    def __init__(
+        self, module: Module, name: str, signature: StubSignature, fallback: Callable[..., Any] | None
+    ) -> None:
+        self.module, self.name, self.signature, self.has_fallback = module, name, signature, bool(fallback)
+        if fallback:
+            self[fallback] = torch.no_grad()(fallback)
 
     def __missing__(self, key: object) -> Callable[..., Any]:
         module = key if isinstance(key, Module) else self.module

@@ -49,6 +49,12 @@ FAMILIES = {
         "rope_thd_fwd_inplace",
     ),
     "gdr": ("fused_split_gdr_update",),
+    "attention": (
+        "flash_attn_backward",
+        "flash_attn_func",
+        "flash_attn_varlen_backward",
+        "flash_attn_varlen_func",
+    ),
 }
 
 

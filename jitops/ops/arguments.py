@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-def given(name: str, tensor: Tensor) -> Tensor:
+def given(name: str, tensor: Tensor | None) -> Tensor:
     """Refuses None too, which could mean something else to the op."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor)}")

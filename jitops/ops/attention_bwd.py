@@ -1,0 +1,130 @@
+"""The torch op of attention's backward, and the tensors that it writes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitops.ops.attention_call import Call, batch_of, shortened_offset_words, with_adjacent_features
+from jitops.ops.attention_table import choose, padded_sizes
+from jitops.ops.declarations.attention import portable_backward
+from jitops.reference import attention_bwd as reference
+from jitops.torch_op import op
+
+_TILE_ROWS = 128
+_BLOCKS_TO_FILL_A_GPU = 256
+
+_forwards_in_torch: set[tuple[Any, ...]] = set()
+
+
+def _variant_on_device(call: Call) -> tuple[Any, ...]:
+    return call.q.device, call.q.dtype, padded_sizes(call.q.shape[-1], call.v.shape[-1])
+
+
+def follow_into_torch(call: Call) -> None:
+    """Notes that JITOPS_FALLBACK took this forward, so that its backward takes the same path."""
+    _forwards_in_torch.add(_variant_on_device(call))
+
+
+def _in_torch(scratch: Tensor, *arguments: Any) -> None:
+    reference.attention_backward(*arguments)
+
+
+def _library(*arguments: Any) -> Any:
+    grad_q, grad_k, grad_v, _, grad_out, grad_lse, out, _ = arguments[:8]
+    call = Call(*arguments[8:])
+    if _forwards_in_torch and _variant_on_device(call) in _forwards_in_torch:
+        return _in_torch
+    return choose("backward", call, (grad_q, grad_k, grad_v, grad_out, out), grad_lse is not None)
+
+
+@op(
+    portable_backward,
+    export="backward",
+    mutates=("grad_q", "grad_k", "grad_v", "grad_bias"),
+    variant=_library,
+    fallback=_in_torch,
+)
+def attention_backward(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    grad_v: Tensor,
+    grad_bias: Tensor | None,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_offsets: Tensor | None,
+    key_offsets: Tensor | None,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    bias: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    scale: float,
+    left: int,
+    right: int,
+    top_left: bool,
+    soft_cap: float,
+    dropout: float,
+    deterministic: bool,
+) -> Tensor:
+    """Writes the gradients, as BackwardParams describes them. Returns scratch memory."""
+    batch, rows = batch_of(q, query_offsets), q.shape[-3]
+    tiles = rows // _TILE_ROWS + batch if q.ndim == 3 else (rows + _TILE_ROWS - 1) // _TILE_ROWS * batch
+    floats = (padded_sizes(q.shape[-1], v.shape[-1])[0] + 3) * _TILE_ROWS * tiles * q.shape[-2]
+    return q.new_empty(4 + floats + shortened_offset_words(q, query_offsets, bias), dtype=torch.float32)
+
+
+def _parts_per_key_head(q: Tensor, k: Tensor) -> int:
+    """How many blocks share the query heads of one key head."""
+    key_heads = k.shape[-2]
+    blocks = (k.shape[0] if k.ndim == 4 else 1) * key_heads * ((k.shape[-3] + _TILE_ROWS - 1) // _TILE_ROWS)
+    if q.shape[-2] <= key_heads or blocks == 0:
+        return 1
+    group = q.shape[-2] // key_heads
+    for parts in range(1, group):
+        if group % parts == 0 and blocks * parts >= _BLOCKS_TO_FILL_A_GPU:
+            return parts
+    return group
+
+
+def _new_parts(like: Tensor, parts: int) -> Tensor:
+    return like.new_empty((*like.shape[:-2], like.shape[-2] * parts, like.shape[-1]))
+
+
+def _sum_of_parts(gradient: Tensor, parts: int, into: Tensor | None) -> Tensor:
+    total = gradient.unflatten(-2, (gradient.shape[-2] // parts, parts)).sum(-2)
+    return total if into is None else into.copy_(total)
+
+
+def gradients(
+    call: Call,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    *,
+    with_bias: bool,
+    into: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None),
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The gradients of q, k, v and, in float32, of the bias."""
+    q, k, v, bias = call.q, call.k, call.v, call.bias
+    parts = _parts_per_key_head(q, k)
+    grad_q = _new_parts(q, 1) if into[0] is None else into[0]
+    grad_k = _new_parts(k, parts) if into[1] is None or parts > 1 else into[1]
+    grad_v = _new_parts(v, parts) if into[2] is None or parts > 1 else into[2]
+    grad_bias = None
+    if with_bias and bias is not None:
+        extent = bias.shape[-2:] if q.ndim == 3 else (q.shape[1], k.shape[1])
+        grad_bias = q.new_zeros((batch_of(q, call.query_offsets), q.shape[-2], *extent), dtype=torch.float32)
+    grad_out, out = with_adjacent_features(grad_out), with_adjacent_features(out)
+    attention_backward(grad_q, grad_k, grad_v, grad_bias, grad_out, grad_lse, out, lse, *call)
+    if parts > 1:
+        grad_k, grad_v = _sum_of_parts(grad_k, parts, into[1]), _sum_of_parts(grad_v, parts, into[2])
+    if grad_bias is not None and bias is not None:
+        grad_bias = grad_bias.sum_to_size(bias.shape)
+    return grad_q, grad_k, grad_v, grad_bias

@@ -1,0 +1,169 @@
+"""The one table that says which library serves a call of attention."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jitops import devices
+from jitops.declaration import macro_text
+from jitops.module import Module
+from jitops.ops.attention_call import Call
+from jitops.ops.declarations import attention as modules
+
+
+class Need(enum.Flag):
+    """What a call may ask of kernels, beyond unmasked attention on a batch."""
+
+    CAUSAL = enum.auto()
+    WINDOW = enum.auto()  # any other mask
+    TOP_LEFT = enum.auto()
+    PACKED = enum.auto()
+    PADDED = enum.auto()  # padded offsets if packed, or else a length for each batch entry
+    EXTRAS = enum.auto()  # bias, ALiBi, soft cap or dropout
+    UNALIGNED = enum.auto()  # a row that starts off a multiple of 16 bytes
+    NONPOSITIVE_SCALE = enum.auto()
+    GRAD_LSE = enum.auto()
+    DETERMINISTIC = enum.auto()
+
+
+class Row(NamedTuple):
+    """Serves the archs, dtypes and head sizes that its module declares, unless a call needs what it lacks."""
+
+    module: Module
+    lacks: Need = Need(0)
+
+    @property
+    def kind(self) -> str:
+        return self.module.variants[0]["KERNELS"]
+
+    def runs_on(self, arch: str) -> bool:
+        return self.module._declaration.supports(arch)
+
+    def library(self, arch: str, dtype: str, head_qk: int, head_v: int, needs: Need) -> Module | None:
+        if needs & self.lacks or not self.runs_on(arch):
+            return None
+        wanted = {
+            "DTYPE": dtype,
+            **dict(zip(("HEAD_QK", "HEAD_V"), map(str, padded_sizes(head_qk, head_v)), strict=True)),
+        }
+        found = (variant for variant in self.module.variants if wanted.items() <= variant.items())
+        return next((self.module.variant(**variant) for variant in found), None)
+
+
+# The first row that serves a call is taken.
+TABLE = {
+    "forward": [
+        Row(modules.portable_forward),
+    ],
+    "backward": [
+        Row(modules.portable_backward),
+    ],
+}
+
+
+def padded_sizes(head_qk: int, head_v: int) -> tuple[int, int]:
+    """The narrowest variant's head sizes that hold these."""
+    for sizes in modules.HEAD_SIZES:
+        if 0 < head_qk <= sizes[0] and 0 < head_v <= sizes[1] and head_qk % 8 == 0 and head_v % 8 == 0:
+            return sizes
+    raise ValueError(
+        f"head sizes must be multiples of 8 from 8 to {modules.HEAD_SIZES[-1][0]}, "
+        f"but q's is {head_qk} and v's is {head_v}"
+    )
+
+
+class _Watch(NamedTuple):
+    forced: str | None
+    taken: list[tuple[str, str]]
+
+
+_choices: dict[tuple[Any, ...], Module] = {}
+_watch: _Watch | None = None  # not per thread, since autograd has threads of its own
+
+
+def choose(direction: str, call: Call, others: Sequence[Tensor] = (), grad_lse: bool = False) -> Module:
+    """The library for a call. `others` are the tensors of rows that it has besides q, k and v."""
+    q, k, v, query_offsets, key_offsets, query_starts, key_starts, bias, slopes, _ = call[:10]
+    scale, left, right, top_left, soft_cap, dropout, deterministic = call[10:]
+    if left > 0 or right > 0:
+        left, right = (-1 if side >= max(q.shape[-3], k.shape[-3]) else side for side in (left, right))
+    packed = q.ndim == 3
+    # Plain bools in Need's order, since a Flag's arithmetic is slow.
+    needs = (
+        left < 0 and right == 0,
+        left >= 0 or right > 0,
+        top_left and (left >= 0 or right >= 0),
+        packed,
+        query_starts is not None or key_starts is not None
+        if packed
+        else query_offsets is not None or key_offsets is not None,
+        bias is not None or slopes is not None or soft_cap != 0 or dropout != 0,
+        not _are_aligned((q, k, v, *others)),
+        not scale >= _SMALLEST_SCALE,
+        grad_lse,
+        deterministic and direction == "backward",
+    )
+    device = devices.of(devices.HOST, 0) if q.is_cpu else q.device
+    key = (direction, device, q.dtype, q.shape[-1], v.shape[-1], needs, _watch and _watch.forced)
+    if (library := _choices.get(key)) is None:
+        library = _choices[key] = _first_match(direction, q.device, *key[2:])
+    if _watch:
+        _watch.taken.append((direction, library.variants[0]["KERNELS"]))
+    return library
+
+
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # the kernels get it as a float
+
+
+def _are_aligned(tensors: Sequence[Tensor]) -> bool:
+    for tensor in tensors:
+        strides = tensor.stride()
+        if tensor.data_ptr() & 15 or (
+            (strides[0] | strides[1] | strides[-2]) & 7
+            and any(size > 1 and stride & 7 for size, stride in zip(tensor.shape, strides[:-1], strict=False))
+        ):
+            return False
+    return True
+
+
+def _first_match(
+    direction: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_qk: int,
+    head_v: int,
+    flags: Sequence[bool],
+    forced: str | None,
+) -> Module:
+    needs = Need(sum(need.value for need, flag in zip(Need, flags, strict=True) if flag))
+    arch = devices.named(device).arch
+    for row in sorted(TABLE[direction], key=lambda row: row.kind != forced):
+        if library := row.library(arch, macro_text(dtype), head_qk, head_v, needs):
+            return library
+    raise TypeError(f"q must be {' or '.join(modules.DTYPES)}, not {macro_text(dtype)}")
+
+
+def kinds_on(device: object) -> list[str]:
+    """For tests and benchmarks: the kinds of kernels that the table has for a device, best first."""
+    arch = devices.named(device).arch
+    return list(dict.fromkeys(row.kind for rows in TABLE.values() for row in rows if row.runs_on(arch)))
+
+
+@contextmanager
+def watching(force: str | None = None) -> Iterator[list[tuple[str, str]]]:
+    """For tests and benchmarks: yields a list that gains the (direction, kind) of each call.
+
+    The rows of the kind `force` come first meanwhile. A call that they cannot serve still takes another.
+    """
+    global _watch
+    if force not in {None, *(row.kind for rows in TABLE.values() for row in rows)}:
+        raise ValueError(f"the table has no kernels of the kind {force!r}")
+    outer, _watch = _watch, _Watch(force, [])
+    try:
+        yield _watch.taken
+    finally:
+        _watch = outer

@@ -1,0 +1,36 @@
+from collections.abc import Sequence
+
+from jitops.module import Module
+from jitops.paths import CSRC
+
+DTYPES = ("bfloat16", "float16")
+# The sizes of q and k's heads and of v's, from narrow to wide.
+HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
+
+_MODULE_NAMES = {"forward": "attention", "backward": "attention_bwd"}
+
+
+def _module(
+    kind: str,
+    direction: str,
+    code_objects: Sequence[str],
+    head_sizes: Sequence[tuple[int, int]] = HEAD_SIZES,
+    archs: Sequence[str] = ("all",),
+) -> Module:
+    """The shared export, with the launcher and the kernels in one kind's folder."""
+    shared = f"{CSRC}/attention"
+    return Module(
+        _MODULE_NAMES[direction],
+        sources=[f"{shared}/{direction}.cpp", f"{shared}/{kind}/launch_{direction}.cpp"],
+        code_objects=[f"{shared}/padding.cu", *(f"{shared}/{kind}/{name}" for name in code_objects)],
+        archs=archs,
+        variants=[
+            {"KERNELS": kind, "DTYPE": dtype, "HEAD_QK": head_qk, "HEAD_V": head_v}
+            for dtype in DTYPES
+            for head_qk, head_v in head_sizes
+        ],
+    )
+
+
+portable_forward = _module("portable", "forward", ["forward.cu"])
+portable_backward = _module("portable", "backward", ["grad_queries.cu", "grad_keys.cu"])
