@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from jitops import dtypes as dtypes
     from jitops.ops.attention import *  # noqa: F403
     from jitops.ops.gdr import *  # noqa: F403
+    from jitops.ops.mxfp8 import *  # noqa: F403
+    from jitops.ops.proj_rope import *  # noqa: F403
     from jitops.ops.quant import *  # noqa: F403
     from jitops.ops.rmsnorm import *  # noqa: F403
     from jitops.ops.rmsnorm_quant import *  # noqa: F403

@@ -20,6 +20,7 @@ _TOLERANCES = {
     torch.float16: 2**-9,
     torch.bfloat16: 2**-6,
     torch.int8: 0.008,
+    torch.uint8: 0,
     torch.float8_e4m3fn: 0.072,
     torch.float8_e4m3fnuz: 0.072,
 }

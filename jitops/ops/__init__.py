@@ -55,6 +55,8 @@ FAMILIES = {
         "flash_attn_varlen_backward",
         "flash_attn_varlen_func",
     ),
+    "mxfp8": ("dequantize_mxfp8", "quantize_mxfp8"),
+    "proj_rope": ("gemm_proj_rope_mxfp8", "rope_mxfp8"),
 }
 
 

@@ -9,7 +9,7 @@ import torch
 from jitops.ops import rope
 from jitops.reference import rope as reference
 
-from support.numerics import FLOAT_DTYPES, dtype_id, normal
+from support.numerics import FLOAT_DTYPES, dtype_id, nearest_float64, normal
 
 NARROW_DTYPES = FLOAT_DTYPES[:2]
 exact_modes = pytest.mark.parametrize("rounding", ["native", "fma"])
@@ -28,14 +28,6 @@ def nearest_fraction(value, dtype):
     binade = Fraction(2) ** (exponent - (abs(value) < Fraction(2) ** exponent))
     spacing = max(binade, Fraction(info.tiny)) * Fraction(info.eps)
     return round(value / spacing) * spacing
-
-
-def nearest_float64(values, dtype):
-    """Not `.to(dtype)`, which goes through fp32 and so rounds twice."""
-    info = torch.finfo(dtype)
-    binade = (values.view(torch.int64) & (0x7FF << 52)).view(torch.float64)
-    spacing = binade.clamp(min=info.tiny) * info.eps
-    return (values / spacing).round() * spacing
 
 
 def tie_prone(shape, exponents, dtype, device):

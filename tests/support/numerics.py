@@ -22,6 +22,14 @@ def ulp(values, dtype):
     return torch.exp2(torch.floor(torch.log2(values.abs().clamp(min=info.tiny)))) * info.eps
 
 
+def nearest_float64(values, dtype):
+    """Not `.to(dtype)`, which goes through fp32 and so rounds twice."""
+    info = torch.finfo(dtype)
+    binade = (values.view(torch.int64) & (0x7FF << 52)).view(torch.float64)
+    spacing = binade.clamp(min=info.tiny) * info.eps
+    return (values / spacing).round() * spacing
+
+
 def assert_rounded(actual, exact, magnitude=None, fp32_ulps=16):
     """`actual` is the float64 `exact` rounded once, after fp32 arithmetic on terms of that `magnitude`."""
     assert actual.shape == exact.shape
