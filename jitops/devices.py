@@ -1,8 +1,6 @@
 """The devices of this machine: their archs, and the drivers that run code on them."""
 
 import ctypes
-import glob
-import os
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -16,7 +14,6 @@ from jitops.errors import Error
 HOST, CUDA, ROCM = 1, 2, 10
 
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
-_KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 
 
 class Device(NamedTuple):
@@ -24,7 +21,7 @@ class Device(NamedTuple):
     ordinal: int = 0
     driver: int = 0  # dlopen's handle of the CUDA driver or HIP runtime; 0 runs on the host
     runtime_major: int = 0
-    current_stream: Callable[[int], int] | None = None  # where DLPack's answer cannot be trusted
+    current_stream: Callable[[int], int] | None = None  # of torch's tensors, in place of DLPack's answer
     synchronous: bool = False
 
 
@@ -58,8 +55,7 @@ def named(name: object = None) -> Device:
     if name is not None and not re.fullmatch(r"cpu(:0)?|cuda(:\d+)?", str(name)):
         raise ValueError(f"{name!r} is not a device: pass 'cpu', 'cuda' or 'cuda:N'")
     kind, _, index = str(name).partition(":")
-    gpu_type = None if kind == "cpu" else CUDA if _cuda_archs() else ROCM if _kfd_archs() else None
-    if gpu_type is None:
+    if kind == "cpu" or (gpu_type := _gpu_type()) is None:
         if kind == "cuda":
             raise Error("no GPU is visible")
         return _host
@@ -68,9 +64,17 @@ def named(name: object = None) -> Device:
     return of(gpu_type, int(index or current))
 
 
+def _gpu_type() -> int | None:
+    """On a machine with both vendors' GPUs, "cuda" means those that torch was built for."""
+    torch = sys.modules.get("torch")
+    if not (torch and torch.version.hip) and _cuda_archs():
+        return CUDA
+    return ROCM if _amd_archs() else None
+
+
 def gpu_archs() -> list[str]:
     """The arch of each GPU here."""
-    return _cuda_archs() + _kfd_archs()
+    return _cuda_archs() + _amd_archs()
 
 
 def expand_archs(texts: Iterable[str]) -> list[str]:
@@ -117,45 +121,22 @@ def _cuda_archs() -> list[str]:
         return []
 
 
-@cache
-def _hip_runtime() -> ctypes.CDLL:
-    # The one that the tensors' owner has mapped: a second runtime would not know their memory or streams.
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        mapped = re.search(r"/.*/libamdhip64\.so[.\d]*$", maps.read(), re.MULTILINE)
-    if mapped:
-        return ctypes.CDLL(mapped[0])
-    from jitops.build import toolchains
-
-    try:
-        return ctypes.CDLL(toolchains.hip_runtime_library(toolchains.rocm_root()))
-    except OSError as error:
-        raise Error(f"cannot load the HIP runtime: {error}") from None
-
-
 def _hip_device(ordinal: int) -> Device:
-    runtime = _hip_runtime()
+    from jitops import hip_runtime
+
+    runtime = hip_runtime.library()
     # gcnArchName moves between versions of hipDeviceProp_t, but always follows the 256 bytes of `name`.
     properties = ctypes.create_string_buffer(8192)
     status = runtime.hipGetDevicePropertiesR0600(properties, ordinal)
     arch = re.search(rb"gfx[0-9a-f]{3,4}", properties.raw[256:])
     if status or not arch:
+        runtime.hipGetLastError()  # or torch would blame its own next launch
         raise Error(f"the HIP runtime gives no arch for device {ordinal} (error {status})")
-    torch = sys.modules.get("torch")
-    # torch's DLPack exchange API reports the wrong stream on ROCm before 2.13.
-    current_stream = torch._C._cuda_getCurrentRawStream if torch and torch.version.hip else None
-    major = _ask(runtime.hipRuntimeGetVersion) // 10_000_000
-    return Device(arch[0].decode(), ordinal, runtime._handle, major, current_stream)
+    major = hip_runtime.major_version(runtime)
+    return Device(arch[0].decode(), ordinal, runtime._handle, major, hip_runtime.torch_stream)
 
 
-def _kfd_archs() -> list[str]:
-    """From the kernel driver's topology, which needs no HIP runtime."""
-    found = []
-    for path in sorted(glob.glob(os.path.join(_KFD_NODES, "*", "properties"))):
-        try:
-            with open(path) as properties:
-                match = re.search(r"^gfx_target_version (\d+)", properties.read(), re.MULTILINE)
-        except OSError:  # a GPU that this container may not use
-            continue
-        if version := int(match[1]) if match else 0:
-            found.append(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
-    return found
+def _amd_archs() -> list[str]:
+    from jitops import amd_gpus
+
+    return amd_gpus.visible_archs()

@@ -29,6 +29,8 @@ def load(recipe: Recipe, device: devices.Device, loaded_path: str | None = None)
 
     for _ in range(_MAX_BUILDS):
         _require_permission_to_build(recipe, misfits)
+        if recipe.backend == "hip" and (toolchain := toolchains.find_or_none("hip")):
+            toolchains.require_same_hip(toolchain, device.runtime_major)
         entry = builder.build([recipe], misfits=misfits)[0].result()
         if handle := _try(entry, device, misfits):
             return handle, entry.library

@@ -72,7 +72,26 @@ def cuda_home() -> str | None:
 
 
 def rocm_path() -> str | None:
-    return _path(text) if (text := _text("ROCM_PATH")) else None
+    return _path(text) if (text := _text("ROCM_PATH") or _text("ROCM_HOME")) else None
+
+
+def hip_device_libraries() -> str | None:
+    return _text("HIP_DEVICE_LIB_PATH")
+
+
+def rocr_visible_devices() -> str | None:
+    """Here and in hip_visible_devices(), an empty value hides every GPU."""
+    return os.environ.get("ROCR_VISIBLE_DEVICES")
+
+
+def hip_visible_devices() -> str | None:
+    return os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def gfx_override() -> tuple[int, ...] | None:
+    """The major, minor and stepping numbers of the arch that ROCm is told to take its GPUs for."""
+    parts = (_text("HSA_OVERRIDE_GFX_VERSION") or "").split(".")
+    return tuple(map(int, parts)) if len(parts) == 3 and all(map(str.isdecimal, parts)) else None
 
 
 def max_jobs() -> int | None:

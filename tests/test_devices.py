@@ -98,14 +98,6 @@ def test_arch_lists():
     assert devices.expand_archs(["8.0;9.0+PTX, gfx950", "sm_90 cpu"]) == ["sm_80", "sm_90", "gfx950", "cpu"]
 
 
-def test_amd_gpus_are_found_in_the_kernels_topology(tmp_path, monkeypatch):
-    for node, version in enumerate([0, 90500, 90402, 90010, 120001]):
-        (tmp_path / str(node)).mkdir()
-        (tmp_path / str(node) / "properties").write_text(f"simd_count 4\ngfx_target_version {version}\n")
-    monkeypatch.setattr(devices, "_KFD_NODES", str(tmp_path))
-    assert devices.expand_archs(["native"])[-4:] == ["gfx950", "gfx942", "gfx90a", "gfx1201"]
-
-
 def test_switches(monkeypatch):
     for value, meaning in {
         "1": True,

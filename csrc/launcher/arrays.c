@@ -100,6 +100,7 @@ int array_from_object(PyObject* object, Array* array) {
   array->exchange = type.exchange;
   array->owner = NULL;
   array->read_only = 0;
+  array->is_torchs = type.is_neg != NULL;
   if (!type.is_array && !type.exchange) return 0;
   if (type.exchange ? type.exchange->view_of_object(object, &array->view)
                     : view_through_capsule(object, array))

@@ -12,7 +12,7 @@ typedef struct Binding {
   const JitopsExport* native;
   Py_ssize_t parameter_count;
   PyObject* arch;
-  PyObject* current_stream;  // overrides the exchange API's stream, or None
+  PyObject* current_stream;  // overrides the stream that torch's exchange API gives, or None
   struct Binding* next;
 } Binding;
 
@@ -187,7 +187,7 @@ static int convert(const Export* export, const Arguments* arguments, Py_ssize_t 
 
 static int stream_of(const Binding* binding, const Array* array, void** stream) {
   if (!array->exchange) return *stream = array->stream, 0;
-  if (binding->current_stream == Py_None)
+  if (binding->current_stream == Py_None || !array->is_torchs)
     return array->exchange->current_stream(binding->device_type, binding->device_id, stream);
   PyObject* address = PyObject_CallFunction(binding->current_stream, "i", binding->device_id);
   if (!address) return -1;

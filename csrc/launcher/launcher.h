@@ -25,6 +25,7 @@ typedef struct {
   PyObject* owner;  // keeps the view of a plain __dlpack__ array alive; else null
   void* stream;     // the stream of such an array
   int read_only;
+  int is_torchs;
   int64_t strides[MAX_FILLED_STRIDES];  // for producers that give none for compact arrays
 } Array;
 

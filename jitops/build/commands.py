@@ -120,11 +120,16 @@ def system_flags(toolchain: Toolchain, *, device_language: bool) -> list[str]:
     root = toolchain.root
     found = ["-isystem", f"{root}/include"]
     if device_language:
-        bitcode = [f"{root}/{place}/bitcode" for place in ("amdgcn", "lib/llvm/amdgcn")]
-        found += [
-            f"--rocm-path={root}",
-            *(f"--rocm-device-lib-path={p}" for p in bitcode if os.path.isdir(p)),
+        # Without --hip-path, a HIP_PATH left over from another ROCm would win.
+        found += [f"--rocm-path={root}", f"--hip-path={root}"]
+        # The wheels have only the second, where clang does not look.
+        bitcode = [
+            path
+            for place in ("amdgcn", "lib/llvm/amdgcn")
+            if os.path.isdir(path := f"{root}/{place}/bitcode")
         ]
+        if bitcode and not settings.hip_device_libraries():
+            found.append(f"--rocm-device-lib-path={bitcode[0]}")
     return found
 
 

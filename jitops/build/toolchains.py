@@ -14,6 +14,7 @@ from jitops.build.inputs import digest_of
 from jitops.errors import ToolchainError
 
 _PROBE_SECONDS = 60
+_STOCK_ROCM = "/opt/rocm"
 _COMPILER_LAUNCHERS = ("ccache", "sccache", "distcc")
 
 
@@ -142,10 +143,36 @@ def rocm_root() -> str:
         return root
     hipcc = shutil.which("hipcc")
     beside_hipcc = [os.path.dirname(os.path.dirname(os.path.realpath(hipcc)))] if hipcc else []
-    for root in [*beside_hipcc, "/opt/rocm", *_in_wheels("_rocm_sdk_core")]:
-        if os.path.isfile(os.path.join(root, "include", "hip", "hip_version.h")):
+    # Several releases installed side by side have no plain /opt/rocm.
+    releases = sorted(glob.glob(f"{_STOCK_ROCM}-[0-9]*"), key=_numbers_in, reverse=True)
+    # The wheels come first, as in torch: where they are installed, theirs is the runtime that it runs.
+    for root in [
+        *_in_wheels("_rocm_sdk_core*"),
+        *beside_hipcc,
+        _STOCK_ROCM,
+        f"{_STOCK_ROCM}/core",
+        *releases,
+    ]:
+        # A ROCm that only runs programs, or a distribution's in /usr, must not hide a whole one.
+        if os.path.isfile(os.path.join(root, "include", "hip", "hip_version.h")) and _clang_in(root):
             return root
-    raise ToolchainError("ROCm is not in /opt/rocm or beside a hipcc on PATH (install it, or set ROCM_PATH)")
+    raise ToolchainError(
+        "ROCm's clang and HIP headers are not in the rocm-sdk wheels, beside a hipcc on PATH or in /opt/rocm "
+        "(install them, or set ROCM_PATH)"
+    )
+
+
+def _numbers_in(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def require_same_hip(toolchain: Toolchain, major: int) -> None:
+    """torch's wheels bring a runtime of their own, which need not be the installed compiler's."""
+    if toolchain.identity["runtime_major"] != major:
+        raise ToolchainError(
+            f"{toolchain.root} has HIP {toolchain.identity['runtime']}, but this process runs HIP {major} "
+            f"(set ROCM_PATH to a ROCm {major}, or install a torch that was built for this one)"
+        )
 
 
 def hip_runtime_library(root: str) -> str:
@@ -155,10 +182,13 @@ def hip_runtime_library(root: str) -> str:
     return found[0]
 
 
+def _clang_in(root: str) -> str | None:
+    return shutil.which(f"{root}/lib/llvm/bin/clang++") or shutil.which(f"{root}/llvm/bin/clang++")
+
+
 def _rocm_clang(root: str) -> str:
-    for directory in ("lib/llvm/bin", "llvm/bin"):
-        if path := shutil.which(os.path.join(root, directory, "clang++")):
-            return path
+    if path := _clang_in(root):
+        return path
     raise ToolchainError(f"{root} has no llvm/bin/clang++ (set ROCM_PATH to a whole ROCm)")
 
 

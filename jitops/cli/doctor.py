@@ -32,8 +32,10 @@ def _torch() -> str:
 def _toolchain(backend: str) -> str:
     toolchain = toolchains.find(backend)
     runtime = toolchain.identity["runtime_major"]
-    has_nvidia_gpu = "cuda" in map(archs.backend_of, devices.gpu_archs())
-    if backend == "cuda" and has_nvidia_gpu and runtime > (driver := devices.named().runtime_major):
+    has_gpu = backend in map(archs.backend_of, devices.gpu_archs())
+    if backend == "hip" and has_gpu:
+        toolchains.require_same_hip(toolchain, devices.of(devices.ROCM, 0).runtime_major)
+    if backend == "cuda" and has_gpu and runtime > (driver := devices.of(devices.CUDA, 0).runtime_major):
         raise Error(
             f"nvcc is CUDA {runtime}, but the driver runs only {driver} (update it, or set CUDA_HOME)"
         )

@@ -6,6 +6,8 @@ import pytest
 
 from jitops.cli import main
 
+from support import NO_GPU
+
 
 def test_new_gives_a_passing_test_and_a_working_editor_command(project):
     project.cli("new", "gain")
@@ -47,9 +49,9 @@ def test_why_names_the_file_flag_or_tool(project):
 
 
 def test_doctor_names_the_cure_for_what_is_missing(project):
-    healthy = project.cli("doctor", env={"ROCM_PATH": "/nowhere", "CUDA_VISIBLE_DEVICES": ""}).stdout
+    healthy = project.cli("doctor", env={"ROCM_PATH": "/nowhere", **NO_GPU}).stdout
     assert "set ROCM_PATH" in healthy and str(project.cache) in healthy and "PROBLEM" not in healthy
-    broken = {"CXX": "no-such-compiler", "JITOPS_PREBUILT": project.root, "CUDA_VISIBLE_DEVICES": ""}
+    broken = {"CXX": "no-such-compiler", "JITOPS_PREBUILT": project.root, **NO_GPU}
     problems = [
         line
         for line in project.cli("doctor", env=broken, succeeds=False).stdout.splitlines()
@@ -67,6 +69,8 @@ def test_check_fails_on_a_wrong_result_and_ignores_the_fallback(project):
     code = """
 import jitops.ops.rmsnorm as ops, jitops.reference.rmsnorm as reference
 from jitops.cli import main
+
+from support import NO_GPU
 ops.rms_norm = lambda *arguments: reference.rms_norm(*arguments) * 1.05
 print(main(["check", "rmsnorm", "--device", "cpu"]))
 """

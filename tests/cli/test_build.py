@@ -3,10 +3,9 @@ import sys
 
 import pytest
 
-from jitops import devices
 from jitops.cli import main, registry
 
-from support import CALL, SOURCE, finish, on, wait_until
+from support import CALL, NO_GPU, SOURCE, finish, on, wait_until
 
 
 @pytest.mark.parametrize("arch", [on("hip", "gfx950")])
@@ -105,9 +104,7 @@ def test_bad_requests_are_explained(project, monkeypatch, capsys, arguments, mes
 
 
 def test_no_gpu_and_no_arch(project):
-    if devices._kfd_archs():
-        pytest.skip("an AMD GPU cannot be hidden")
-    result = project.cli("build", "--all", env={"CUDA_VISIBLE_DEVICES": ""}, succeeds=False)
+    result = project.cli("build", "--all", env=NO_GPU, succeeds=False)
     assert "no GPU is visible" in result.stderr and "pass --arch" in result.stderr
 
 

@@ -18,6 +18,7 @@ import jitops
 REPOSITORY = Path(__file__).parents[2]
 DATA = REPOSITORY / "tests" / "data"
 TIMEOUT = 240
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
 
 SOURCE = """\
 #include <jitops/op.h>
