@@ -1,0 +1,71 @@
+// How the copy engine (TMA) sees a tensor. The host encodes a map, and passes it in a __grid_constant__.
+#pragma once
+
+#include <jitops/dtype.h>
+
+#if !defined(JITOPS_CODE_OBJECT)
+#include <cuda.h>
+#include <dlfcn.h>
+#include <jitops/check.h>
+#endif
+
+namespace hopper {
+
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+// Tiles of 16-bit elements lie in shared memory as panels of this many columns, one box of a map each.
+inline constexpr int kPanelColumns = 64;
+inline constexpr int kWarpRows = 16, kWarpgroupRows = 64, kWarpgroupThreads = 128;
+
+// [batch, row, head, column] in boxes of `Rows` rows, of which each copy says how many exist. The others read
+// as zero and are not written, so a tile may end inside the tensor, where its sequence does.
+template <int Rows>
+struct RowsMap : TensorMap {};
+
+#if !defined(JITOPS_CODE_OBJECT)
+
+struct Axis {
+  int64_t size, stride;  // in elements
+  int box = 1;
+};
+
+// The first axis is the one of adjacent elements. Boxes are swizzled if their rows are 128 bytes long.
+template <class Element, int Rank>
+TensorMap encode_map(const Element* data, const Axis (&axes)[Rank]) {
+  static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) && sizeof(Element) <= 2);
+  // The launcher has the driver loaded. Linking it would need its stub at build time.
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), "cuTensorMapEncodeTiled"));
+  JITOPS_DETAIL_REQUIRE(JITOPS_LAUNCH_ERROR, encode, "NVIDIA's driver lacks cuTensorMapEncodeTiled");
+  cuuint64_t sizes[Rank], strides[Rank];
+  cuuint32_t box[Rank], steps[Rank];
+  for (int i = 0; i < Rank; ++i)
+    sizes[i] = axes[i].size, strides[i] = axes[i].stride * sizeof(Element), box[i] = axes[i].box,
+    steps[i] = 1;
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, sizeof(Element) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+             Rank, const_cast<Element*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             box[0] * sizeof(Element) == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  JITOPS_DETAIL_REQUIRE(JITOPS_LAUNCH_ERROR, status == CUDA_SUCCESS,
+                        "the copy engine cannot address a tensor: cuTensorMapEncodeTiled gave ", int(status));
+  TensorMap result;
+  __builtin_memcpy(&result, &map, sizeof map);
+  return result;
+}
+
+// Rows get two axes. One is a box long and clips the copy; the other says where the rows that exist end.
+template <int Rows, class Element>
+void encode_rows(RowsMap<Rows>& map, const Element* data, Axis batch, Axis rows, Axis heads, int columns) {
+  const uintptr_t origin = reinterpret_cast<uintptr_t>(data) - Rows * rows.stride * sizeof(Element);
+  map = {encode_map(
+      reinterpret_cast<const Element*>(origin),
+      {{columns, 1, kPanelColumns}, {Rows, rows.stride, Rows}, {rows.size + 1, rows.stride}, heads, batch})};
+}
+
+#endif
+
+}  // namespace hopper
