@@ -13,8 +13,9 @@ struct Dropout {
   JITOPS_DEVICE Dropout(const Extras& extras, int batch, int head)
       : rescale(1 / (1 - extras.dropout)), threshold_(uint32_t(extras.dropout * 4294967296.f)) {
     const uint64_t seed = extras.dropout > 0 ? *extras.seed : 0;
-    const uint32_t low = mix(mix(uint32_t(seed)) + batch), high = mix(mix(uint32_t(seed >> 32) ^ low) + head);
-    query_salt_ = high, key_salt_ = mix(mix(high) + low);
+    const uint32_t low = mix(mix(uint32_t(seed) + kOdd) + batch),
+                   high = mix(mix(uint32_t(seed >> 32) ^ low) + head);
+    query_salt_ = high, key_salt_ = mix(mix(high + kOdd) + low);
   }
 
   // The inner hashes each depend on one index, so a loop over a tile pays for one hash an element.
@@ -25,6 +26,9 @@ struct Dropout {
   float rescale;  // of a kept probability
 
  private:
+  // mix(0) is 0, so without this a seed of 0 would make the two salts equal and the mask symmetric.
+  static constexpr uint32_t kOdd = 0x9e3779b9u;
+
   // A bijection in which each bit affects all others: MurmurHash3's finaliser.
   static JITOPS_DEVICE uint32_t mix(uint32_t x) {
     x = (x ^ x >> 16) * 0x85ebca6bu;

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
+_ODD = 0x9E3779B9
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -17,7 +18,7 @@ def _mix(x: Tensor) -> Tensor:
 def keeps(seed: Tensor, chance: float, batch: int, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
     """Whether each [head, query, key] of a sequence stays, for vectors of positions within it."""
     seed, head = seed.reshape(()), torch.arange(heads, device=seed.device)[:, None, None]
-    low = _mix(_mix(seed) + batch)
+    low = _mix(_mix((seed & _WORD) + _ODD) + batch)
     high = _mix(_mix(seed >> 32 ^ low) + head)
-    hashes = _mix(_mix(high ^ queries[:, None]) + _mix(_mix(_mix(high) + low) ^ keys))
+    hashes = _mix(_mix(high ^ queries[:, None]) + _mix(_mix(_mix(high + _ODD) + low) ^ keys))
     return hashes >= int(torch.tensor(chance, dtype=torch.float32, device="cpu").item() * 2**32)
