@@ -14,6 +14,14 @@ for norm in (ours, ours, torch.compile(ours, fullgraph=True, backend="aot_eager"
     actual, expected = run(norm), run(lambda x, w: torch.rms_norm(x, [64], w, 1e-6))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 """
+ATTENTION = """
+import os, torch, jitops
+q, k, v = (torch.randn(1, 2, 9, 16, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+ours = jitops.flash_attn_func(*(x.transpose(1, 2) for x in (q, k, v)), causal=True).transpose(1, 2)
+del os.environ["JITOPS_NO_BUILD"]
+torchs = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
+torch.testing.assert_close(*(torch.autograd.grad(out, (q, k, v), v) for out in (ours, torchs)))
+"""
 EVERY_SAMPLE = """
 import torch
 from importlib import import_module
@@ -36,6 +44,11 @@ def test_it_warns_once_and_backward_takes_the_same_path(project, device):
     result = project.run(SCRIPT.format(device=device), env={"JITOPS_NO_BUILD": 1, "JITOPS_FALLBACK": "on"})
     assert result.stderr.count("RuntimeWarning: jitops: rmsnorm falls back on plain torch") == 1
     assert not result.compiled
+
+
+def test_attentions_backward_follows_its_forward_from_another_module(project):
+    result = project.run(ATTENTION, env={"JITOPS_NO_BUILD": 1, "JITOPS_FALLBACK": 1})
+    assert result.stderr.count("falls back") == 1 and not result.compiled
 
 
 def test_a_working_kernel_is_still_used(project):

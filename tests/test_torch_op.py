@@ -259,3 +259,25 @@ assert answer.overload is torch.ops.jitops_ext.rms_norm.default
 assert jitops.rms_norm.overload is torch.ops.jitops.rms_norm.default
 assert jitops.ops.triton.activation.act_mul_and_fp8_group_quant and jitops.ops.triton.rope.rope
 """)
+
+
+def test_a_variant_function_may_choose_another_module_or_the_fallback():
+    source = """
+        #include <jitops/op.h>
+        void mark(jitops::MutTensor out, jitops::Tensor x) { *out.data<float>() = MARK; }
+        JITOPS_EXPORT(mark);
+    """
+    first = jitops.load_inline("marks", source, language="cpp", variants={"MARK": (1, 2)})
+    second = jitops.load_inline("other_marks", source, language="cpp", defines={"MARK": 3})
+
+    def in_torch(out, x):
+        out.fill_(4)
+
+    @jitops.op(
+        first, variant=lambda x: [1, first.variant(MARK=2), second, in_torch][int(x)], fallback=in_torch
+    )
+    def mark(x: Tensor) -> Tensor:
+        return torch.empty_like(x)
+
+    for call in (mark, mark.overload):
+        assert [call(torch.tensor(float(i))).item() for i in range(4)] == [1, 2, 3, 4]

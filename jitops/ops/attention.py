@@ -19,6 +19,16 @@ Offsets = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 _LAYOUTS = {3: "[total, H, D]", 4: "[B, S, H, D]"}
 _WIDEST_WINDOW = 1 << 29
+_OPTIONAL_TENSORS = (
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "cu_seqlens_q_padded",
+    "cu_seqlens_k_padded",
+    "bias",
+    "alibi_slopes",
+    "dropout_seed",
+)
+_NUMBERS = (float, int, torch.SymFloat, numbers.Real)
 
 
 def flash_attn_func(
@@ -304,7 +314,23 @@ def _call(
     q, k, v = _rows("q", qkv[0], ndim), _rows("k", qkv[1], ndim), _rows("v", qkv[2], ndim)
     if scale is None:
         scale = max(q.shape[-1], 1) ** -0.5
-    return Call(q, k, v, *offsets, bias, slopes, seed, scale, *mask, soft_cap, dropout, deterministic)
+    call = Call(q, k, v, *offsets, bias, slopes, seed, scale, *mask, soft_cap, dropout, deterministic)
+    _check_types(call)
+    return call
+
+
+def _check_types(call: Call) -> None:
+    """Under the names that the caller knows, before the table and the stubs look at these."""
+    for name, tensor in zip(_OPTIONAL_TENSORS, call[3:10], strict=True):
+        if tensor is not None:
+            given(name, tensor)
+    for name, number in (
+        ("softmax_scale", call.scale),
+        ("logits_soft_cap", call.soft_cap),
+        ("dropout_p", call.dropout),
+    ):
+        if not isinstance(number, _NUMBERS):
+            raise TypeError(f"{name} must be a number, not {type(number)}")
 
 
 def _check_output(name: str, tensor: Tensor, like: Tensor, shape: Sequence[int]) -> None:
@@ -342,6 +368,8 @@ def _backward(
     bias: Tensor | None,
     bias_rows: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if dbias is not None and bias is None:
+        raise ValueError("dbias is given, but bias is not")
     for name, tensor, like in zip(
         ("dq", "dk", "dv", "dbias"), (*into, dbias), (*call[:3], bias), strict=True
     ):

@@ -92,13 +92,17 @@ def _parts_per_key_head(q: Tensor, k: Tensor) -> int:
     return group
 
 
-def _new_parts(like: Tensor, parts: int) -> Tensor:
+def _destination(like: Tensor, parts: int, into: Tensor | None) -> Tensor:
+    """What the kernels write: the caller's own tensor if they can."""
+    if into is not None and parts == 1 and into.stride(-1) == 1:
+        return into
     return like.new_empty((*like.shape[:-2], like.shape[-2] * parts, like.shape[-1]))
 
 
-def _sum_of_parts(gradient: Tensor, parts: int, into: Tensor | None) -> Tensor:
-    total = gradient.unflatten(-2, (gradient.shape[-2] // parts, parts)).sum(-2)
-    return total if into is None else into.copy_(total)
+def _result(written: Tensor, parts: int, into: Tensor | None) -> Tensor:
+    if parts > 1:
+        written = written.unflatten(-2, (written.shape[-2] // parts, parts)).sum(-2)
+    return written if into is None or into is written else into.copy_(written)
 
 
 def gradients(
@@ -113,18 +117,17 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of q, k, v and, in float32, of the bias."""
     q, k, v, bias = call.q, call.k, call.v, call.bias
-    parts = _parts_per_key_head(q, k)
-    grad_q = _new_parts(q, 1) if into[0] is None else into[0]
-    grad_k = _new_parts(k, parts) if into[1] is None or parts > 1 else into[1]
-    grad_v = _new_parts(v, parts) if into[2] is None or parts > 1 else into[2]
+    parts = (1, *[_parts_per_key_head(q, k)] * 2)
+    written = [_destination(*each) for each in zip((q, k, v), parts, into, strict=True)]
     grad_bias = None
     if with_bias and bias is not None:
         extent = bias.shape[-2:] if q.ndim == 3 else (q.shape[1], k.shape[1])
         grad_bias = q.new_zeros((batch_of(q, call.query_offsets), q.shape[-2], *extent), dtype=torch.float32)
-    grad_out, out = with_adjacent_features(grad_out), with_adjacent_features(out)
-    attention_backward(grad_q, grad_k, grad_v, grad_bias, grad_out, grad_lse, out, lse, *call)
-    if parts > 1:
-        grad_k, grad_v = _sum_of_parts(grad_k, parts, into[1]), _sum_of_parts(grad_v, parts, into[2])
+    grad_q, grad_k, grad_v = written
+    attention_backward(
+        grad_q, grad_k, grad_v, grad_bias, with_adjacent_features(grad_out), grad_lse, out, lse, *call
+    )
+    grad_q, grad_k, grad_v = (_result(*each) for each in zip(written, parts, into, strict=True))
     if grad_bias is not None and bias is not None:
         grad_bias = grad_bias.sum_to_size(bias.shape)
     return grad_q, grad_k, grad_v, grad_bias

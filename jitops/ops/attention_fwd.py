@@ -109,6 +109,8 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     if context.needs_input_grad[_SLOPES]:
         raise NotImplementedError("attention has no gradient for alibi_slopes: detach them")
+    if torch.is_grad_enabled():
+        raise NotImplementedError("attention has no second derivative: create_graph must be False")
     out, lse, *tensors = context.saved_tensors
     *grad_qkv, grad_bias = attention_bwd.gradients(
         Call(*tensors, *context.options),
