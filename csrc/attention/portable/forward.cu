@@ -62,18 +62,16 @@ JITOPS_DEVICE void forward(const ForwardParams& p, const Grid& grid) {
   const Place<T> at(p, grid, p.heads);
   if (at.is_empty()) return;
   const int key_head = at.head / (p.heads / p.key_heads);
-  const Input k = at.key_rows(p.k, key_head, p.head_qk), v = at.key_rows(p.v, key_head, p.head_v);
   const Range keys = at.block_reach();
   Stream<T> stream;
-  if (keys.begin < keys.end) stream.request(k.from_row(keys.begin), v.from_row(keys.begin));
+  stream.open(keys, at.key_rows(p.k, key_head, p.head_qk), at.key_rows(p.v, key_head, p.head_v));
 
   const Held<T, kHeadQK> q(at.query_rows(p.q, at.head, p.head_qk).from_row(at.team_row), T::kHeldQKAt);
   const Scoring<T> scoring(p, p.extras, at, at.head);
   RunningSoftmax<T> softmax(scoring);
   Tile<T, kHeadV> out{};
   for (int key = keys.begin; key < keys.end; key += T::kStep) {
-    const Step step = stream.receive();
-    if (const int next = key + T::kStep; next < keys.end) stream.request(k.from_row(next), v.from_row(next));
+    const Step step = stream.next();
     if (at.team_skips(key)) continue;
 
     ScoreTile<T> tile = dot_rows(q, step.qk);

@@ -6,45 +6,34 @@ namespace attention::portable {
 
 template <class T, bool OfKeys, bool OfValues>
 JITOPS_DEVICE void sum_gradients(const BackwardParams& p, const Place<T>& at) {
-  const int group = p.heads / p.grad_heads, first_head = at.head * group, end_head = first_head + group;
-  const Range queries = at.block_reach();
-  Stream<T> stream;
-  auto request = [&](int head, int query) {
-    stream.request(at.query_rows(p.q, head, p.head_qk).from_row(query),
-                   at.query_rows(p.grad_out, head, p.head_v).from_row(query), at.totals(p, head) + query);
-  };
-  if (queries.begin < queries.end) request(first_head, queries.begin);
-
   const int key_head = at.head / (p.grad_heads / p.key_heads);
   const Held<T, kHeadQK> k(at.key_rows(p.k, key_head, p.head_qk).from_row(at.team_row), T::kHeldQKAt);
   const Held<T, kHeadV> v(at.key_rows(p.v, key_head, p.head_v).from_row(at.team_row), T::kHeldVAt);
   Tile<T, kHeadQK> grad_k{};
   Tile<T, kHeadV> grad_v{};
-  for (int head = first_head; head < end_head; ++head) {
+  const int group = p.heads / p.grad_heads, first_head = at.head * group;
+  const Range queries = at.block_reach();
+  Stream<T> stream;
+  for (int head = first_head; head < first_head + group; ++head) {
+    stream.open(queries, at.query_rows(p.q, head, p.head_qk), at.query_rows(p.grad_out, head, p.head_v),
+                at.totals(p, head));
     const Scoring<T> scoring(p, p.extras, at, head);
     for (int query = queries.begin; query < queries.end; query += T::kStep) {
-      const Step step = stream.receive();
-      const bool is_last = query + T::kStep >= queries.end;
-      if (head + is_last < end_head) request(head + is_last, is_last ? queries.begin : query + T::kStep);
+      const Step step = stream.next();
       if (at.team_skips(query)) continue;
 
       ScoreTile<T> probabilities = dot_rows(k, step.qk);
       const ScoreTile<T> derivatives = scoring.score(probabilities, query), kept = scoring.survivors(query);
-      probabilities.each(
-          [&](float& x, int, int c) { x = scoring.weight(x, step.totals[column_of(c)].offset); });
-      if constexpr (OfValues) {
-        ScoreTile<T> weights = probabilities;
-        weights.each([&](float& weight, int r, int c) { weight *= kept(r, c); });
-        accumulate<T>(grad_v, weights, step.v);
-      }
-      if constexpr (OfKeys) {
-        ScoreTile<T> grads = dot_rows(v, step.v);
-        grads.each([&](float& grad, int r, int c) {
-          const float delta = step.totals[column_of(c)].delta;
-          grad = probabilities(r, c) * (grad * kept(r, c) * scoring.rescale() - delta) * derivatives(r, c);
-        });
-        accumulate<T>(grad_k, grads, step.qk);
-      }
+      ScoreTile<T> grads{};
+      if constexpr (OfKeys) grads = dot_rows(v, step.v);
+      probabilities.each([&](float& x, int r, int c) {
+        const RowTotals totals = step.totals[column_of(c)];
+        x = scoring.weight(x, totals.offset);
+        grads(r, c) = x * (grads(r, c) * kept(r, c) * scoring.rescale() - totals.delta) * derivatives(r, c);
+        x *= kept(r, c);
+      });
+      if constexpr (OfValues) accumulate<T>(grad_v, probabilities, step.v);
+      if constexpr (OfKeys) accumulate<T>(grad_k, grads, step.qk);
     }
   }
 

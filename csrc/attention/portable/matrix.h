@@ -21,6 +21,7 @@ struct Matrix {
   int rows, width;
 
   JITOPS_DEVICE Matrix from_row(int row) const { return {at(row, 0), stride, rows - row, width}; }
+  JITOPS_DEVICE Matrix up_to_row(int end) const { return {data, stride, end, width}; }
   JITOPS_DEVICE Type* at(int row, int column) const { return data + row * stride + column; }
   JITOPS_DEVICE bool has(int row, int column) const { return row < rows && column < width; }
 };
@@ -28,12 +29,15 @@ using Input = Matrix<const Element>;
 using Output = Matrix<Element>;
 
 template <bool Aligned>
+JITOPS_DEVICE Chunk read_chunk(const Element* address, bool exists) {
+  if (!exists) return {};
+  if (Aligned) return jitops::load<kChunkWidth>(address);
+  return jitops::bit_cast<Chunk>(*reinterpret_cast<const jitops::Vector<Element, kChunkWidth>*>(address));
+}
+
+template <bool Aligned>
 JITOPS_DEVICE Chunk read_chunk(const Input& from, int row, int column) {
-  Chunk chunk{};
-  if (!from.has(row, column)) return chunk;
-  if (Aligned) return jitops::load<kChunkWidth>(from.at(row, column));
-  return jitops::bit_cast<Chunk>(
-      *reinterpret_cast<const jitops::Vector<Element, kChunkWidth>*>(from.at(row, column)));
+  return read_chunk<Aligned>(from.at(row, column), from.has(row, column));
 }
 
 template <bool Aligned, int Width>
@@ -88,7 +92,7 @@ JITOPS_DEVICE void repeat(Visit visit) {
 // Shares the chunks of Rows x Width features among Threads threads, each 8 of which take 128 adjacent bytes.
 template <int Rows, int Width, int Threads>
 struct ChunkShare {
-  static constexpr int kRowsAtOnce = Threads / 8, kAcross = Width / 64;
+  static constexpr int kRows = Rows, kRowsAtOnce = Threads / 8, kAcross = Width / 64;
   static constexpr int kCount = Rows / kRowsAtOnce * kAcross;
   static_assert(Rows % kRowsAtOnce == 0 && Width % 64 == 0);
 
@@ -96,17 +100,42 @@ struct ChunkShare {
   static JITOPS_DEVICE int column(int i) { return threadIdx.x % 8 * kChunkWidth + i % kAcross * 64; }
 };
 
+// A thread's way down a matrix, through its share of one ChunkShare after another.
+template <class Share>
+class Cursor {
+ public:
+  Cursor() = default;
+  JITOPS_DEVICE explicit Cursor(const Input& from)
+      : address_(from.at(Share::row(0), Share::column(0))),
+        hop_(Share::kRowsAtOnce * from.stride),
+        rows_(from.rows - Share::row(0)),
+        width_(from.width - Share::column(0)) {}
+
+  // Calls visit(address, exists) for chunk i of the share. The chunks must come in order.
+  template <class Visit>
+  JITOPS_DEVICE void take(int i, Visit visit) {
+    const int column = i % Share::kAcross * 64;
+    visit(address_ + column, rows_ > i / Share::kAcross * Share::kRowsAtOnce && column < width_);
+    if ((i + 1) % Share::kAcross == 0) address_ += hop_;
+    if (i + 1 == Share::kCount) rows_ -= Share::kRows;
+#if defined(JITOPS_CUDA)
+    asm("" : "+l"(address_));  // or nvcc multiplies out each address anew
+#endif
+  }
+
+ private:
+  const Element* address_;
+  int64_t hop_;
+  int rows_, width_;
+};
+
 // A TotalsCopy for archs that cannot copy straight to shared memory.
-template <class T>
 class TotalsThroughRegisters {
  public:
-  JITOPS_DEVICE void start(RowTotals*, const RowTotals* from, int rows) {
-    totals_ = {};
-    if (threadIdx.x < T::kStep && int(threadIdx.x) < rows) totals_ = from[threadIdx.x];
+  JITOPS_DEVICE void start(RowTotals*, const RowTotals* from, bool exists) {
+    totals_ = exists ? *from : RowTotals{};
   }
-  JITOPS_DEVICE void finish(RowTotals* to) const {
-    if (threadIdx.x < T::kStep) to[threadIdx.x] = totals_;
-  }
+  JITOPS_DEVICE void finish(RowTotals* to) const { *to = totals_; }
 
  private:
   RowTotals totals_;

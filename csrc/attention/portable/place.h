@@ -1,8 +1,7 @@
 // Which rows a block and its teams work on, and where those lie in the tensors.
 #pragma once
 
-#include "../sequences.h"
-#include "matrix.h"
+#include "tiles.h"
 
 namespace attention::portable {
 
@@ -67,14 +66,6 @@ struct Place {
   }
 
  private:
-  static JITOPS_DEVICE int team() {
-#if defined(ATTENTION_MFMA)
-    return __builtin_amdgcn_readfirstlane(threadIdx.x / kTeamSize);  // what follows from it is then scalar
-#else
-    return threadIdx.x / kTeamSize;
-#endif
-  }
-
   template <class Type>
   JITOPS_DEVICE Matrix<Type> matrix(const Rows<Type>& tensor, Span span, int of_head, int width) const {
     const int64_t offset =

@@ -3,7 +3,6 @@
 
 #include "../dropout.h"
 #include "place.h"
-#include "tiles.h"
 
 namespace attention::portable {
 

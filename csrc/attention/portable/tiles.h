@@ -5,14 +5,15 @@
 //   row_of(r), column_of(c)        where a lane's value (r, c) lies in a tile of scores
 //   kLanesPerRow, lane_in_row()    the lanes that share a row
 //   across_row(value, combine)     a reduction over those
-//   any_in_team(condition)
+//   team(), any_in_team(condition)
 //   Held<T, Width>                 a team's own rows, kept for the whole kernel
-//   RowsCopy<T, Width>, TotalsCopy<T>, await_copies()     a step's way from global to shared memory
+//   RowsCopy<T, Width>, TotalsCopy, await_copies()     a step's way from global to shared memory
 //   dot_rows(held, staged)         held x transposed staged, as a new tile
 //   accumulate(sums, tile, staged) sums += tile x staged, with the tile rounded to Element
 //   write_rows<T, Width>(to, sums) after the last step
 #pragma once
 
+#include "../sequences.h"
 #include "matrix.h"
 
 #if defined(ATTENTION_MMA)
@@ -39,39 +40,56 @@ struct Step {
   RowTotals* totals;       // only beside queries
 };
 
-// Brings the next step to shared memory while the block works on the current one. All threads take part.
+// Brings each step to shared memory while the block works on the one before. All threads take part.
 template <class T>
 class Stream {
  public:
-  JITOPS_DEVICE void request(const Input& qk, const Input& v, const RowTotals* totals = nullptr) {
-    const Step to = stage();
-    qk_.start(to.qk, qk), v_.start(to.v, v);
-    if constexpr (T::kHoldsKeys) totals_.start(to.totals, totals, qk.rows);
+  // The rows in `range` then come from one call of next() for each step, and zeros after them.
+  JITOPS_DEVICE void open(Range range, const Input& qk, const Input& v, const RowTotals* totals = nullptr) {
+    qk_.open(qk.up_to_row(range.end).from_row(range.begin));
+    v_.open(v.up_to_row(range.end).from_row(range.begin));
+    if constexpr (T::kHoldsKeys) next_totals_ = totals + range.begin + threadIdx.x;
+    rows_left_ = range.end - range.begin;
+    request();
   }
 
-  // The requested step, which lasts until the next call.
-  JITOPS_DEVICE Step receive() {
+  // The step lasts until the next call.
+  JITOPS_DEVICE Step next() {
     const Step step = stage();
     if (kStages == 1) __syncthreads();
     qk_.finish(step.qk), v_.finish(step.v);
-    if constexpr (T::kHoldsKeys) totals_.finish(step.totals);
+    if (copies_totals()) totals_.finish(step.totals + threadIdx.x);
     await_copies();
     __syncthreads();
     if (kStages == 2) offset_ = T::kStageBytes - offset_;
+    request();
     return step;
   }
 
  private:
+  static_assert(T::kStep <= T::kThreads);
+  static JITOPS_DEVICE bool copies_totals() { return T::kHoldsKeys && threadIdx.x < T::kStep; }
+
+  JITOPS_DEVICE void request() {
+    if (rows_left_ <= 0) return;
+    const Step to = stage();
+    qk_.start(to.qk), v_.start(to.v);
+    if (copies_totals()) totals_.start(to.totals + threadIdx.x, next_totals_, int(threadIdx.x) < rows_left_);
+    if constexpr (T::kHoldsKeys) next_totals_ += T::kStep;
+    rows_left_ -= T::kStep;
+  }
+
   JITOPS_DEVICE Step stage() const {
     return {{shared_at<Staged>(offset_)},
             {shared_at<Staged>(offset_ + T::kStep * T::kBytesQK)},
             shared_at<RowTotals>(offset_ + T::kStep * (T::kBytesQK + T::kBytesV))};
   }
 
-  int offset_ = 0;
+  int rows_left_, offset_ = 0;
   RowsCopy<T, kHeadQK> qk_;
   RowsCopy<T, kHeadV> v_;
-  TotalsCopy<T> totals_;
+  TotalsCopy totals_;
+  const RowTotals* next_totals_;
 };
 
 }  // namespace attention::portable

@@ -23,6 +23,8 @@ JITOPS_DEVICE float across_row(float value, Combine combine) {
   value = combine(value, jitops::shuffle_xor(value, 16));
   return combine(value, jitops::shuffle_xor(value, 32));
 }
+// Read from one lane, so that the compiler keeps what follows from it in scalar registers.
+JITOPS_DEVICE int team() { return __builtin_amdgcn_readfirstlane(threadIdx.x / kTeamSize); }
 JITOPS_DEVICE bool any_in_team(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
 
 template <class Type, int Width>
@@ -53,13 +55,13 @@ JITOPS_DEVICE Native<float, 4> multiply_add(Operand a, Operand b, Native<float, 
 #endif
 }
 
-// Adds a product to four of a lane's values in row r, from column c on and Spacing apart.
-template <int Spacing, class Sums>
+// Adds a product to four of a lane's values in row r, from column c on.
+template <class Sums>
 JITOPS_DEVICE void multiply_add(Sums& sums, int r, int c, Operand other, Operand own) {
   Native<float, 4> sum;
-  repeat<4>([&](int i) { sum[i] = sums(r, c + i * Spacing); });
+  repeat<4>([&](int i) { sum[i] = sums(r, c + i); });
   sum = multiply_add(other, own, sum);
-  repeat<4>([&](int i) { sums(r, c + i * Spacing) = sum[i]; });
+  repeat<4>([&](int i) { sums(r, c + i) = sum[i]; });
 }
 
 // The low, or the high, halves of two words.
@@ -75,11 +77,13 @@ JITOPS_DEVICE uint32_t narrow_pair(float a, float b) {
 }
 
 // 64 features of 32 staged rows, as four operands whose lines are features. Each sums over the rows in the
-// order of column_of(). Value i of product n is a lane's feature number n * kProductGap + i * kValueGap.
+// order of column_of(). A lane's sums then have runs of kAdjacentFeatures: in the order of memory, its
+// feature number f is column feature_of(f) of the row, and column sum_of(f) of the lane's tile.
 #if JITOPS_GFX == 0x950
 
-inline constexpr int kProductGap = 4, kValueGap = 1, kAdjacentFeatures = 4;
-JITOPS_DEVICE int feature_of(int c) { return column_of(c); }
+inline constexpr int kAdjacentFeatures = 4;
+JITOPS_DEVICE int feature_of(int f) { return column_of(f); }
+JITOPS_DEVICE int sum_of(int f) { return f; }
 
 // Each 16 lanes point at the 16 quarter rows of a 4 x 16 block, and each gets one of its columns.
 template <int Width>
@@ -95,8 +99,9 @@ JITOPS_DEVICE void load_transposed(Operand (&operands)[4], StagedRows<Width> fro
 
 #else
 
-inline constexpr int kProductGap = 1, kValueGap = 4, kAdjacentFeatures = 8;
-JITOPS_DEVICE int feature_of(int c) { return 16 * lane_in_row() + (c / 16 * 64 + c % 16); }
+inline constexpr int kAdjacentFeatures = 8;
+JITOPS_DEVICE int feature_of(int f) { return 16 * lane_in_row() + (f / 16 * 64 + f % 16); }
+JITOPS_DEVICE int sum_of(int f) { return f / 16 * 16 + f % 4 * 4 + f / 4 % 4; }
 
 // A lane reads four adjacent features of each of its rows, and gives one to each operand.
 template <int Width>
@@ -111,8 +116,8 @@ JITOPS_DEVICE void load_transposed(Operand (&operands)[4], StagedRows<Width> fro
 #endif
 
 // These GPUs load and store 16 bytes at any address, so unaligned rows need no path of their own.
-JITOPS_DEVICE Operand read_operand(const Input& from, int row, int column) {
-  return jitops::bit_cast<Operand>(read_chunk<false>(from, row, column));
+JITOPS_DEVICE Operand read_operand(const Element* from, bool exists) {
+  return jitops::bit_cast<Operand>(read_chunk<false>(from, exists));
 }
 
 template <class T, int Width>
@@ -122,8 +127,13 @@ struct Held {
   JITOPS_DEVICE Held(const Input& from, int) {
     repeat<T::kTeamRows / 16>([&](int r) {
       repeat<Width / 32>([&](int depth) {
-        operands[r][depth] = read_operand(from, row_of(r), 32 * depth + kChunkWidth * lane_in_row());
+        const int row = row_of(r), column = 32 * depth + kChunkWidth * lane_in_row();
+        operands[r][depth] = read_operand(from.at(row, column), from.has(row, column));
       });
+    });
+    // Uses them now, or each step's first product would wait for them, and so for the stream's loads too.
+    repeat<T::kTeamRows / 16>([&](int r) {
+      repeat<Width / 32>([&](int depth) { asm volatile("" : "+v"(operands[r][depth])); });
     });
   }
 };
@@ -132,8 +142,11 @@ struct Held {
 template <class T, int Width>
 class RowsCopy {
  public:
-  JITOPS_DEVICE void start(StagedRows<Width>, const Input& from) {
-    repeat<Share::kCount>([&](int i) { chunks_[i] = read_operand(from, Share::row(i), Share::column(i)); });
+  JITOPS_DEVICE void open(const Input& from) { cursor_ = Cursor<Share>(from); }
+  JITOPS_DEVICE void start(StagedRows<Width>) {
+    repeat<Share::kCount>([&](int i) {
+      cursor_.take(i, [&](const Element* from, bool exists) { chunks_[i] = read_operand(from, exists); });
+    });
   }
   JITOPS_DEVICE void finish(StagedRows<Width> to) const {
     repeat<Share::kCount>(
@@ -142,11 +155,11 @@ class RowsCopy {
 
  private:
   using Share = ChunkShare<T::kStep, Width, T::kThreads>;
+  Cursor<Share> cursor_;
   Operand chunks_[Share::kCount];
 };
 
-template <class T>
-using TotalsCopy = TotalsThroughRegisters<T>;
+using TotalsCopy = TotalsThroughRegisters;
 
 JITOPS_DEVICE void await_copies() {}
 
@@ -159,7 +172,7 @@ JITOPS_DEVICE Tile<T, T::kStep> dot_rows(const Held<T, Width>& held, StagedRows<
       const Operand other =
           *reinterpret_cast<const Operand*>(first + 16 * across * staged.kStride + 32 * depth);
       repeat<T::kTeamRows / 16>(
-          [&](int r) { multiply_add<1>(dots, r, 4 * across, other, held.operands[r][depth]); });
+          [&](int r) { multiply_add(dots, r, 4 * across, other, held.operands[r][depth]); });
     });
   });
   return dots;
@@ -179,9 +192,7 @@ JITOPS_DEVICE void accumulate(Tile<T, Width>& sums, const Tile<T, T::kStep>& til
       Operand others[4];
       load_transposed(others, staged, 32 * depth, 64 * across);
       repeat<4>([&](int n) {
-        repeat<kLaneRows>([&](int r) {
-          multiply_add<kValueGap>(sums, r, 16 * across + n * kProductGap, others[n], own[r]);
-        });
+        repeat<kLaneRows>([&](int r) { multiply_add(sums, r, 16 * across + 4 * n, others[n], own[r]); });
       });
     });
   });
@@ -192,7 +203,7 @@ JITOPS_DEVICE void write_rows(const Output& to, const Tile<T, Width>& sums) {
   repeat<T::kTeamRows / 16>([&](int r) {
     repeat<Width / 4 / kAdjacentFeatures>([&](int run) {
       jitops::Vector<float, kAdjacentFeatures> wide;
-      repeat<kAdjacentFeatures>([&](int i) { wide[i] = sums(r, run * kAdjacentFeatures + i); });
+      repeat<kAdjacentFeatures>([&](int i) { wide[i] = sums(r, sum_of(run * kAdjacentFeatures + i)); });
       write_run<false>(to, row_of(r), feature_of(run * kAdjacentFeatures), jitops::from_float<Element>(wide));
     });
   });

@@ -21,6 +21,8 @@ template <class Combine>
 JITOPS_DEVICE float across_row(float value, Combine combine) {
   return jitops::wave_reduce(value, combine, kLanesPerRow);
 }
+// Read from one lane, so that the compiler knows that branches on it do not diverge.
+JITOPS_DEVICE int team() { return jitops::shuffle(threadIdx.x / kTeamSize, 0); }
 JITOPS_DEVICE bool any_in_team(bool condition) { return __any_sync(~0u, condition); }
 
 // 16 x 16 elements, as four 8 x 8 quarters.
@@ -87,30 +89,50 @@ JITOPS_DEVICE uint32_t narrow_pair(const Floats& tile, int r, int c) {
 
 JITOPS_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Starts to copy Rows rows. An absent chunk is filled with zeros, and its address is not read.
-template <int Rows, int Threads, int Width>
-JITOPS_DEVICE void copy_rows(StagedRows<Width> to, const Input& from, bool aligned) {
-  using Share = ChunkShare<Rows, Width, Threads>;
-  if (aligned) {
-    const Element* first = from.at(Share::row(0), Share::column(0));
+// cp.async fills an absent chunk with zeros, and does not read its address.
+template <class T, int Width, int Rows = T::kStep, int Threads = T::kThreads>
+class RowsCopy {
+ public:
+  JITOPS_DEVICE void open(const Input& from) {
+    cursor_ = Cursor<Share>(from);
+    aligned_ =
+        !T::kGeneral || (reinterpret_cast<uintptr_t>(from.data) | from.stride * sizeof(Element)) % 16 == 0;
+  }
+
+  JITOPS_DEVICE void start(StagedRows<Width> to) {
+    if (!aligned_) return copy_unaligned(to);
     repeat<Share::kCount>([&](int i) {
-      const int row = Share::row(i), column = Share::column(i);
-      const Element* source = first + (row - Share::row(0)) * from.stride + (column - Share::column(0));
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to.at(row, column))),
-                   "l"(source), "r"(from.has(row, column) ? 16 : 0));
+      cursor_.take(i, [&](const Element* from, bool exists) {
+        const uint32_t address = shared_address(to.at(Share::row(i), Share::column(i)));
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                     "r"(exists ? 16 : 0));
+      });
     });
-  } else {
+  }
+  JITOPS_DEVICE void finish(StagedRows<Width>) const {}
+
+ private:
+  using Share = ChunkShare<Rows, Width, Threads>;
+
+  JITOPS_DEVICE void copy_unaligned(StagedRows<Width> to) {
     JITOPS_NO_UNROLL
     for (int i = 0; i < Share::kCount; ++i)
-      jitops::store(to.at(Share::row(i), Share::column(i)),
-                    read_chunk<false>(from, Share::row(i), Share::column(i)));
+      cursor_.take(i, [&](const Element* from, bool exists) {
+        jitops::store(to.at(Share::row(i), Share::column(i)), read_chunk<false>(from, exists));
+      });
   }
-}
 
-template <class T>
-JITOPS_DEVICE bool is_aligned(const Input& rows) {
-  return !T::kGeneral || (reinterpret_cast<uintptr_t>(rows.data) | rows.stride * sizeof(Element)) % 16 == 0;
-}
+  Cursor<Share> cursor_;
+  bool aligned_;
+};
+
+struct TotalsCopy {
+  JITOPS_DEVICE void start(RowTotals* to, const RowTotals* from, bool exists) const {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(exists ? 8 : 0));
+  }
+  JITOPS_DEVICE void finish(RowTotals*) const {}
+};
 
 // This team's part of the block's rows that start at `offset` in shared memory.
 template <class T, int Width>
@@ -122,7 +144,9 @@ template <class T, int Width>
 class Held {
  public:
   JITOPS_DEVICE Held(const Input& from, int shared_offset) : staged_(team_rows_at<T, Width>(shared_offset)) {
-    copy_rows<T::kTeamRows, kTeamSize>(staged_, from, is_aligned<T>(from));
+    RowsCopy<T, Width, T::kTeamRows, kTeamSize> copy;
+    copy.open(from);
+    copy.start(staged_);
     await_copies();
     __syncwarp();
     if constexpr (T::kHeldInRegisters)
@@ -144,26 +168,6 @@ class Held {
 
   StagedRows<Width> staged_;
   Operand operands_[kDown][kAcross];
-};
-
-template <class T, int Width>
-struct RowsCopy {
-  JITOPS_DEVICE void start(StagedRows<Width> to, const Input& from) const {
-    copy_rows<T::kStep, T::kThreads>(to, from, is_aligned<T>(from));
-  }
-  JITOPS_DEVICE void finish(StagedRows<Width>) const {}
-};
-
-template <class T>
-struct TotalsCopy {
-  JITOPS_DEVICE void start(RowTotals* to, const RowTotals* from, int rows) const {
-    static_assert(T::kStep <= T::kThreads);
-    const int row = threadIdx.x;
-    if (row < T::kStep)
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(to + row)),
-                   "l"(from + row), "r"(row < rows ? 8 : 0));
-  }
-  JITOPS_DEVICE void finish(RowTotals*) const {}
 };
 
 template <class T, int Width>

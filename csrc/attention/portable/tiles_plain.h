@@ -18,10 +18,11 @@ template <class Combine>
 JITOPS_DEVICE float across_row(float value, Combine) {
   return value;
 }
+JITOPS_DEVICE int team() { return threadIdx.x; }
 JITOPS_DEVICE bool any_in_team(bool condition) { return condition; }
 
-JITOPS_DEVICE void widen_chunk(float* to, const Input& from, int row, int column) {
-  const auto wide = jitops::to_float(read_chunk<false>(from, row, column));
+JITOPS_DEVICE void widen_chunk(float* to, Chunk chunk) {
+  const auto wide = jitops::to_float(chunk);
   repeat<kChunkWidth>([&](int i) { to[i] = wide[i]; });
 }
 
@@ -32,26 +33,29 @@ struct Held {
   JITOPS_DEVICE Held(const Input& from, int) {
     JITOPS_NO_UNROLL
     for (int column = 0; column < Width; column += kChunkWidth)
-      widen_chunk(features + column, from, 0, column);
+      widen_chunk(features + column, read_chunk<false>(from, 0, column));
   }
 };
 
 template <class T, int Width>
 class RowsCopy {
  public:
-  JITOPS_DEVICE void start(StagedRows<Width>, const Input& from) { from_ = from; }
-  JITOPS_DEVICE void finish(StagedRows<Width> to) const {
+  JITOPS_DEVICE void open(const Input& from) { cursor_ = Cursor<Share>(from); }
+  JITOPS_DEVICE void start(StagedRows<Width>) {}
+  JITOPS_DEVICE void finish(StagedRows<Width> to) {
     JITOPS_NO_UNROLL
-    for (int i = threadIdx.x * kChunkWidth; i < T::kStep * Width; i += T::kThreads * kChunkWidth)
-      widen_chunk(to.at(i / Width, i % Width), from_, i / Width, i % Width);
+    for (int i = 0; i < Share::kCount; ++i)
+      cursor_.take(i, [&](const Element* from, bool exists) {
+        widen_chunk(to.at(Share::row(i), Share::column(i)), read_chunk<false>(from, exists));
+      });
   }
 
  private:
-  Input from_{};
+  using Share = ChunkShare<T::kStep, Width, T::kThreads>;
+  Cursor<Share> cursor_;
 };
 
-template <class T>
-using TotalsCopy = TotalsThroughRegisters<T>;
+using TotalsCopy = TotalsThroughRegisters;
 
 JITOPS_DEVICE void await_copies() {}
 

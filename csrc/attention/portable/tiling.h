@@ -19,57 +19,89 @@ enum class Pass { kForward, kGradQueries, kGradKeys };
 
 struct Shape {
   int teams, team_rows, step;
-  int resident = 1;               // blocks that should fit a multiprocessor, which caps their registers
-  bool held_in_registers = true;  // or else in shared memory, and read again at each step
+  int resident;                    // blocks that should fit a multiprocessor, which caps their registers
+  bool held_in_registers = false;  // with mma.sync, which otherwise reads them from shared memory each step
 };
+// A row for each variant's head sizes, from narrow to wide, and in it a Shape for each Pass.
+using Shapes = Shape[4][3];
+inline constexpr int kSizeClass = kHeadQK / 64 - 1;
 
 #if defined(ATTENTION_MMA)
 
 using Staged = Element;
-inline constexpr int kTeamSize = 32, kStages = 2, kPadding = 8;
+inline constexpr int kTeamSize = 32, kStages = 2, kPadding = 8, kShortestStep = 16;
 inline constexpr bool kStagesHeldRows = true;
-// Shared memory for a multiprocessor's blocks, in KiB.
-inline constexpr int kSharedKiB = JITOPS_SM == 80 || JITOPS_SM == 87   ? 163
-                                  : JITOPS_SM >= 90 && JITOPS_SM < 120 ? 227
-                                                                       : 99;
-// 255 registers cannot hold both gradients of 16 such keys.
-inline constexpr bool kSplitsKeyGradients = kHeadQK + kHeadV > 320;
+// 255 registers cannot hold both gradients of 16 of the widest keys.
+inline constexpr bool kSplitsKeyGradients = kHeadQK == 256;
 
-constexpr Shape shape_of(Pass pass, bool general) {
+// clang-format off
+#if JITOPS_SM >= 90 && JITOPS_SM < 120
+// The fastest on an H100.
+inline constexpr int kSharedKiB = 227;
+inline constexpr Shapes kShapes = {
+    {{4, 32, 64, 2, true}, {4, 32, 32, 3},       {4, 32, 48, 2}},
+    {{4, 32, 48, 2},       {4, 32, 32, 2},       {4, 16, 48, 2}},
+    {{4, 32, 32, 2},       {4, 16, 32, 2, true}, {4, 16, 48, 2}},
+    {{8, 16, 64, 1},       {8, 16, 32, 1},       {8, 16, 32, 1}}};
+#elif JITOPS_SM == 80 || JITOPS_SM == 87
+// These two tables keep 8 warps on a multiprocessor wherever their shared memory allows.
+inline constexpr int kSharedKiB = 163;
+inline constexpr Shapes kShapes = {
+    {{4, 32, 64, 2, true}, {4, 32, 64, 2},       {4, 32, 48, 2}},
+    {{4, 32, 32, 2},       {4, 16, 32, 2, true}, {4, 16, 32, 2}},
+    {{8, 32, 32, 1},       {8, 16, 32, 1, true}, {8, 16, 32, 1}},
+    {{8, 16, 32, 1},       {4, 16, 32, 1},       {4, 16, 32, 1}}};
+#else
+inline constexpr int kSharedKiB = 99;
+inline constexpr Shapes kShapes = {
+    {{4, 32, 48, 2, true}, {4, 16, 48, 2, true}, {4, 16, 48, 2, true}},
+    {{8, 16, 32, 1, true}, {4, 16, 48, 1, true}, {4, 16, 48, 1}},
+    {{8, 16, 32, 1, true}, {4, 16, 32, 1, true}, {4, 16, 32, 1}},
+    {{4, 16, 32, 1},       {4, 16, 16, 1},       {2, 16, 16, 1}}};
+#endif
+// clang-format on
+
+#elif defined(ATTENTION_MFMA)
+
+using Staged = Element;
+inline constexpr int kTeamSize = 64, kStages = 1, kPadding = 16, kShortestStep = 32;
+inline constexpr bool kStagesHeldRows = false, kSplitsKeyGradients = false;
+
+// The largest tiles that spill no registers. A step of 64 leaves gfx942's 64 KiB too few blocks.
+inline constexpr int kSharedKiB = JITOPS_GFX == 0x950 ? 160 : 64, kLongStep = JITOPS_GFX == 0x950 ? 64 : 32;
+// clang-format off
+inline constexpr Shapes kShapes = {
+    {{4, 32, 64, 2},        {4, 32, 64, 2}, {4, 32, 32, 2}},
+    {{4, 32, kLongStep, 2}, {4, 32, 32, 2}, {4, 16, 32, 2}},
+    {{4, 32, 32, 2},        {4, 16, 32, 2}, {4, 16, 32, 2}},
+    {{4, 16, 32, 2},        {4, 16, 32, 2}, {4, 16, 32, 1}}};
+// clang-format on
+
+#else
+
+using Staged = float;
+inline constexpr int kTeamSize = 1, kStages = 1, kPadding = 0, kSharedKiB = 48;
+inline constexpr bool kStagesHeldRows = false, kSplitsKeyGradients = false;
+
+#endif
+
+constexpr Shape shape_of([[maybe_unused]] Pass pass, [[maybe_unused]] bool general) {
 #if defined(TUNE_FORWARD)
   if (!general)
     return pass == Pass::kForward       ? Shape{TUNE_FORWARD}
            : pass == Pass::kGradQueries ? Shape{TUNE_QUERIES}
                                         : Shape{TUNE_KEYS};
 #endif
-  const bool forward = pass == Pass::kForward;
-  if (kHeadQK == 256) return {kSharedKiB == 99 && !forward ? 2 : 4, 16, 16, 1, false};
-  if (general) return {4, 16, kHeadQK == 64 || forward ? 32 : 16, 1, false};
-  return {4, 16, 32, 1, false};
-}
-
-#elif defined(ATTENTION_MFMA)
-
-using Staged = Element;
-inline constexpr int kTeamSize = 64, kStages = 1, kPadding = 16;
-inline constexpr bool kStagesHeldRows = false, kSplitsKeyGradients = false;
-inline constexpr int kSharedKiB = JITOPS_GFX == 0x950 ? 160 : 64;
-
-constexpr Shape shape_of(Pass pass, bool general) {
-  if (general || kHeadQK == 256) return {4, 16, 32};
-  return {4, pass == Pass::kForward ? 32 : 16, 32, 2};
-}
-
+#if defined(ATTENTION_MMA) || defined(ATTENTION_MFMA)
+  const Shape fast = kShapes[kSizeClass][int(pass)];
+  if (!general) return fast;
+  // A small tile leaves registers for the extras, and compiles quickly.
+  const int sums = pass == Pass::kForward ? 0 : pass == Pass::kGradQueries ? kHeadQK : kHeadQK + kHeadV;
+  return {fast.teams < 4 ? fast.teams : 4, 16, sums <= 192 ? 32 : kShortestStep, 1};
 #else
-
-using Staged = float;
-inline constexpr int kTeamSize = 1, kStages = 1, kPadding = 0;
-inline constexpr bool kStagesHeldRows = false, kSplitsKeyGradients = false;
-inline constexpr int kSharedKiB = 48;
-
-constexpr Shape shape_of(Pass, bool) { return {JITOPS_WAVE_SIZE, 1, 16}; }
-
+  return {JITOPS_WAVE_SIZE, 1, 16, 1};
 #endif
+}
 
 // What the backward needs to know of a query's whole row of scores.
 struct alignas(8) RowTotals {

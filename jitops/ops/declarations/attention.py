@@ -23,6 +23,8 @@ def _module(
         _MODULE_NAMES[direction],
         sources=[f"{shared}/{direction}.cpp", f"{shared}/{kind}/launch_{direction}.cpp"],
         code_objects=[f"{shared}/padding.cu", *(f"{shared}/{kind}/{name}" for name in code_objects)],
+        # Pairing floats for packed instructions makes clang copy MFMA's sums to other registers and back.
+        flags={"hip": ["-fno-slp-vectorize"]},
         archs=archs,
         variants=[
             {"KERNELS": kind, "DTYPE": dtype, "HEAD_QK": head_qk, "HEAD_V": head_v}
