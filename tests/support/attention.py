@@ -239,12 +239,15 @@ class Problem:
                 sums[name][keys] = total.unflatten(0, (k.shape[-2], -1)).sum(1).transpose(0, 1)
         return {name: 4 * info.eps / 2 * (total + info.tiny * (total > 0)) for name, total in sums.items()}
 
-    def has_typical_errors(self):
-        """Whether torch's largest error is a fair measure: with few terms it is luck, and with one key 0."""
+    def _typical_places(self, name):
+        """Where torch's largest error is a fair measure: with few terms it is luck, and with one key 0."""
+        if name == "dbias":
+            return [...]
         left, right = self.options.get("window_size", (-1, -1))[:2]
         width = left + (0 if self.options.get("causal") else right)
         wide = left < 0 or (right < 0 and not self.options.get("causal")) or width >= 7
-        return wide and any(min(lengths) >= 16 for lengths in self.case.lengths)
+        places = zip(self.keys if name in ("dk", "dv") else self.queries, self.case.lengths, strict=True)
+        return [place for place, lengths in places if wide and min(lengths) >= 16]
 
     def verify(self, actual):
         exact, rounded = self.differentiate(self.in_torch, torch.float64), self.differentiate(self.in_torch)
@@ -266,8 +269,11 @@ class Problem:
                 assert not len(wrong), (
                     f"{name} is wrong at {len(wrong)} of {error.numel()}: {wrong[[0, -1]].tolist()}"
                 )
-            if self.has_typical_errors() or name not in worst:
-                ours, torchs = error.max().item(), (rounded[name].double() - exact[name]).abs().max().item()
+            if places := self._typical_places(name):
+                ours, torchs = (
+                    torch.stack([errors[place].max() for place in places]).max().item()
+                    for errors in (error, (rounded[name].double() - exact[name]).abs())
+                )
                 assert ours <= 2 * torchs, f"{name} errs by {ours:.3g}, and torch's by {torchs:.3g}"
 
 
