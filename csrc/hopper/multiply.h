@@ -19,6 +19,9 @@ JITOPS_DEVICE void pin(NarrowFragment<Element, Columns>& fragment) {
   for (int i = 0; i < Columns / 4; ++i) asm volatile("" : "+r"(fragment.words[i])::"memory");
 }
 
+// Of an address, also keeps every step's descriptor from being hoisted into a register of its own.
+JITOPS_DEVICE void pin(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
+
 // Describes 16 steps of the sum, from step `k`. They run along the tile's rows in memory, or else Across
 // them.
 template <bool Across, int PanelBytes>
@@ -40,7 +43,7 @@ JITOPS_DEVICE void multiply(Fragment<Columns>& sums,
                             SharedView<Element, kWarpgroupRows, Depth, LeftPanel, LeftTransposed> left,
                             SharedView<Element, Depth, Columns, RightPanel, RightTransposed> right,
                             bool accumulate = false) {
-  detail::pin(sums);
+  detail::pin(sums), detail::pin(left.address), detail::pin(right.address);
   detail::begin_product();
   JITOPS_UNROLL
   for (int k = 0; k < Depth; k += 16)
@@ -54,7 +57,7 @@ template <class Element, int Depth, int Columns, int RightPanel, bool RightTrans
 JITOPS_DEVICE void multiply(Fragment<Columns>& sums, NarrowFragment<Element, Depth>& left,
                             SharedView<Element, Depth, Columns, RightPanel, RightTransposed> right,
                             bool accumulate = false) {
-  detail::pin(sums), detail::pin(left);
+  detail::pin(sums), detail::pin(left), detail::pin(right.address);
   detail::begin_product();
   JITOPS_UNROLL
   for (int k = 0; k < Depth; k += 16)
@@ -67,6 +70,12 @@ JITOPS_DEVICE void multiply(Fragment<Columns>& sums, NarrowFragment<Element, Dep
 template <class Sums, class Left, class Right>
 JITOPS_DEVICE void multiply_add(Sums& sums, Left&& left, Right right) {
   multiply(sums, left, right, true);
+}
+
+// Keeps the arithmetic that gives a fragment from being put off past the next wait.
+template <int Columns>
+JITOPS_DEVICE void compute_now(Fragment<Columns>& fragment) {
+  detail::pin(fragment);
 }
 
 // Waits until at most the last `Running` products are unfinished. Name the sums of those that this finishes.

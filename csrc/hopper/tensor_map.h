@@ -19,10 +19,12 @@ struct alignas(64) TensorMap {
 inline constexpr int kPanelColumns = 64;
 inline constexpr int kWarpRows = 16, kWarpgroupRows = 64, kWarpgroupThreads = 128;
 
-// [batch, row, head, column] in boxes of `Rows` rows, of which each copy says how many exist. The others read
-// as zero and are not written, so a tile may end inside the tensor, where its sequence does.
+// [batch, row, head, column] in boxes of `Rows` rows. What lies outside the tensor reads as zero.
 template <int Rows>
-struct RowsMap : TensorMap {};
+struct RowsMap {
+  TensorMap map;
+  int rows;
+};
 
 #if !defined(JITOPS_CODE_OBJECT)
 
@@ -57,13 +59,10 @@ TensorMap encode_map(const Element* data, const Axis (&axes)[Rank]) {
   return result;
 }
 
-// Rows get two axes. One is a box long and clips the copy; the other says where the rows that exist end.
 template <int Rows, class Element>
 void encode_rows(RowsMap<Rows>& map, const Element* data, Axis batch, Axis rows, Axis heads, int columns) {
-  const uintptr_t origin = reinterpret_cast<uintptr_t>(data) - Rows * rows.stride * sizeof(Element);
-  map = {encode_map(
-      reinterpret_cast<const Element*>(origin),
-      {{columns, 1, kPanelColumns}, {Rows, rows.stride, Rows}, {rows.size + 1, rows.stride}, heads, batch})};
+  map = {encode_map(data, {{columns, 1, kPanelColumns}, {rows.size, rows.stride, Rows}, heads, batch}),
+         int(rows.size)};
 }
 
 #endif

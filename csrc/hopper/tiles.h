@@ -88,6 +88,12 @@ struct Fragment {
   }
 };
 
+JITOPS_DEVICE float approximate_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // A Fragment rounded to 16 bits, which can be the left factor of a product.
 template <class Element, int Columns>
 struct NarrowFragment {
@@ -117,23 +123,6 @@ JITOPS_DEVICE void put_rows(SharedTile<Element, Rows, TileColumns>& tile, int ro
                  "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                  : "memory");
   }
-}
-
-// Reads the warp's 16 rows from `row` on.
-template <class Element, int Rows, int Columns>
-JITOPS_DEVICE NarrowFragment<Element, Columns> get_rows(const SharedTile<Element, Rows, Columns>& tile,
-                                                        int row) {
-  NarrowFragment<Element, Columns> fragment;
-  const uint32_t start = tile.chunk_address(lane_index() % 16, lane_index() / 16 * 8) + row * kPanelRowBytes;
-  JITOPS_UNROLL
-  for (int column = 0; column < Columns; column += 16) {
-    uint32_t* words = fragment.words + column / 4;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"((start ^ column % kPanelColumns * 2) + column / kPanelColumns * tile.kPanelBytes)
-                 : "memory");
-  }
-  return fragment;
 }
 
 }  // namespace hopper

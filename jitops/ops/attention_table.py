@@ -54,12 +54,16 @@ class Row(NamedTuple):
         return next((self.module.variant(**variant) for variant in found), None)
 
 
+_HOPPER_LACKS = Need.EXTRAS | Need.UNALIGNED | Need.NONPOSITIVE_SCALE
+
 # The first row that serves a call is taken.
 TABLE = {
     "forward": [
+        Row(modules.hopper_forward, _HOPPER_LACKS),
         Row(modules.portable_forward),
     ],
     "backward": [
+        Row(modules.hopper_backward, _HOPPER_LACKS),
         Row(modules.portable_backward),
     ],
 }

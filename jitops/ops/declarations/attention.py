@@ -34,5 +34,10 @@ def _module(
     )
 
 
+hopper_forward = _module("hopper", "forward", ["forward.cu"], archs=["sm_90"])
+# At 256, grad_k and grad_v would not fit in the registers.
+hopper_backward = _module(
+    "hopper", "backward", ["backward.cu", "backward_rows.cu"], HEAD_SIZES[:3], ["sm_90"]
+)
 portable_forward = _module("portable", "forward", ["forward.cu"])
 portable_backward = _module("portable", "backward", ["grad_queries.cu", "grad_keys.cu"])

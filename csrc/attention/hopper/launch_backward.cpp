@@ -1,0 +1,32 @@
+#include "launch.h"
+
+void attention::run(const BackwardParams& p) {
+  using namespace backward;
+  static jitops::Kernel<BackwardParams, Scratch, uint32_t*> prepare("backward_rows", "attention_prepare");
+  static jitops::Kernel<Plan> differentiate("backward", "attention_backward");
+  static jitops::Kernel<BackwardParams, Scratch> finish("backward_rows", "attention_finish");
+  check_supported(p, p.extras);
+
+  const int64_t blocks_per_head = tile_count(p.queries, p.batch, kBlockQueries),
+                blocks = blocks_per_head * p.heads;
+  JITOPS_CHECK(blocks * sizeof(QueryBlock) + sizeof(uint32_t) <= p.scratch_floats * sizeof(float) &&
+                   reinterpret_cast<uintptr_t>(p.scratch) % alignof(QueryBlock) == 0,
+               "the scratch memory is too small or misaligned");
+  Plan plan;
+  encode(plan.q, p, p.q, p.queries, p.heads, p.head_qk);
+  encode(plan.grad_out, p, p.grad_out, p.queries, p.heads, p.head_v);
+  encode(plan.k, p, p.k, p.keys, p.key_heads, p.head_qk);
+  encode(plan.v, p, p.v, p.keys, p.key_heads, p.head_v);
+  plan.grad_k = p.grad_k, plan.grad_v = p.grad_v;
+  plan.problem = p;
+  plan.grad_heads = p.grad_heads;
+  plan.deterministic = p.deterministic;
+  plan.scratch = {reinterpret_cast<QueryBlock*>(p.scratch), int(blocks_per_head)};
+  plan.schedule = schedule_for(tile_count(p.keys, p.batch, kTileKeys) * p.grad_heads);
+  plan.schedule.taken = reinterpret_cast<uint32_t*>(plan.scratch.blocks + blocks);
+
+  const jitops::Launch rows{blocks, kRowThreads, 0, true};
+  prepare(rows, p, plan.scratch, plan.schedule.taken);
+  differentiate(persistent(plan.schedule, kThreads), plan);
+  finish(rows, p, plan.scratch);
+}
