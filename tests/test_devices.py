@@ -23,7 +23,7 @@ kernels = jitops.Module("fill", [{str(DATA / "fill_host.cpp")!r}], code_objects=
 
 def two_gpus(directory, driver_version=99000):
     compile_shared(DATA / "two_gpus.c", directory / "libcuda.so.1", f"-DDRIVER_VERSION={driver_version}")
-    return {"LD_LIBRARY_PATH": directory}
+    return {"LD_LIBRARY_PATH": directory, "ROCR_VISIBLE_DEVICES": ""}
 
 
 @pytest.mark.toolchain("cuda")

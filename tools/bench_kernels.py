@@ -1,6 +1,7 @@
 """Kernel times of the shipped ops on this GPU, beside the peers that are installed."""
 
 import argparse
+import math
 import pkgutil
 from importlib import import_module
 
@@ -30,7 +31,7 @@ def main() -> None:
             peers = microseconds(case)
             ours = peers.pop("jitops")
             listed = ", ".join(f"{name} {time:.2f}" for name, time in peers.items())
-            ratio = ours / min(peers.values())
+            ratio = ours / min(peers.values(), default=math.nan)
             print(
                 f"{case.name:42}{ours:8.2f}{case.bytes / ours / 1e6:6.2f}{ratio:8.2f}  {listed}", flush=True
             )

@@ -1,11 +1,12 @@
-"""Cold build, warm load and call time on an NVIDIA GPU, beside the peers that are installed.
+"""Cold build, warm load and call time on this GPU, beside the peers that are installed.
 
-Each first call is timed in a new process in which torch and CUDA are already up, from before the loader's
+Each first call is timed in a new process in which torch and the GPU are already up, from before the loader's
 import until the result is on the GPU.
 """
 
 import argparse
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -33,7 +34,11 @@ def with_tvm_ffi() -> Any:
 
 
 def with_torch() -> Any:
-    return import_module("torch.utils.cpp_extension").load("scale", [str(SOURCES / "with_torch.cu")]).scale
+    sources = SOURCES
+    if torch.version.hip:  # which writes its translations beside the sources
+        sources = Path(os.environ["TORCH_EXTENSIONS_DIR"], "sources")
+        shutil.copytree(SOURCES, sources, dirs_exist_ok=True)
+    return import_module("torch.utils.cpp_extension").load("scale", [str(sources / "with_torch.cu")]).scale
 
 
 def with_triton() -> Any:
@@ -67,26 +72,36 @@ def first_call(name: str) -> float:
 
 def in_new_process(name: str, cache: Path) -> float:
     environment = {**os.environ, **dict.fromkeys(CACHE_VARIABLES, str(cache))}
-    result = subprocess.run(
-        [sys.executable, __file__, "--child", name], env=environment, capture_output=True, text=True
-    )
-    if result.returncode:
-        sys.exit(result.stderr)
+    command = [sys.executable, __file__, "--child", name]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     return float(result.stdout.split()[-1])
 
 
-def nvcc(*arguments: str | Path) -> float:
-    major, minor = torch.cuda.get_device_capability()
+def bare_compile(arch: str, *arguments: str | Path) -> float:
+    """The seconds that the vendor's compiler takes to make a library."""
+    # Not imported above, where a child's timing would miss it.
+    from jitops.build import commands, toolchains
+
+    toolchain = toolchains.find("hip" if arch.startswith("gfx") else "cuda")
+    if toolchain.backend == "hip":
+        runtime = toolchains.hip_runtime_library(toolchain.root)
+        system = commands.system_flags(toolchain, device_language=True)
+        flags = [f"--offload-arch={arch}", "-fPIC", *system, f"-Wl,{runtime}", "-x", "hip"]
+    else:
+        flags = [f"-arch={arch}", "-Xcompiler=-fPIC"]
     started = time.perf_counter()
-    subprocess.run(
-        ["nvcc", "-O3", f"-arch=sm_{major}{minor}", "-shared", "-Xcompiler=-fPIC", *arguments], check=True
-    )
+    subprocess.run([*toolchain.compiler, "-O3", "-shared", *flags, *arguments], check=True)
     return time.perf_counter() - started
 
 
-def bare_launcher(directory: Path) -> Any:
+def build_bare_launcher(arch: str, directory: Path) -> None:
     includes = [f"-I{sysconfig.get_paths()['include']}", f"-I{Path(torch.__file__).parent / 'include'}"]
-    nvcc(*includes, SOURCES / "bare.cu", SOURCES / "bare_launcher.cpp", "-o", directory / "bare_launcher.so")
+    sources = [SOURCES / "bare.cu", SOURCES / "bare_launcher.cpp"]
+    bare_compile(arch, *includes, *sources, "-o", directory / "bare_launcher.so")
+
+
+def bare_launcher(arch: str, directory: Path) -> Any:
+    build_bare_launcher(arch, directory)
     sys.path.append(str(directory))
     return import_module("bare_launcher").scale
 
@@ -108,19 +123,28 @@ def call_times(calls: dict[str, tuple[Any, ...]]) -> dict[str, float]:
 
 def main(loaders: list[str], repeats: int, scratch: Path) -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n{'':20}{'cold':>9}{'warm':>12}")
-    bare = [nvcc(SOURCES / "bare.cu", "-o", scratch / "bare.so") for _ in range(repeats)]
-    print(f"{'bare nvcc':20}{statistics.median(bare):7.2f} s")
+    arch = import_module("jitops.devices").named().arch
+    bare = [bare_compile(arch, SOURCES / "bare.cu", "-o", scratch / "bare.so") for _ in range(repeats)]
+    print(f"{'bare clang' if torch.version.hip else 'bare nvcc':20}{statistics.median(bare):7.2f} s")
     for name in ["jitops.rms_norm", *loaders]:
         builds = repeats if name.startswith("jitops") else 1
-        cold = [in_new_process(name, scratch / (f"{name}-{i}" if i else "shared")) for i in range(builds)]
+        try:
+            cold = [in_new_process(name, scratch / (f"{name}-{i}" if i else "shared")) for i in range(builds)]
+        except subprocess.CalledProcessError as error:
+            if name.startswith("jitops"):
+                sys.exit(error.stderr)
+            print(f"{name:20}does not run here: {error.stderr.strip().rpartition(os.linesep)[2]}")
+            loaders = [other for other in loaders if other != name]
+            continue
         warm = [in_new_process(name, scratch / "shared") for _ in range(repeats)]
         print(f"{name:20}{statistics.median(cold):7.2f} s{statistics.median(warm) * 1e3:9.1f} ms", flush=True)
 
     os.environ.update(dict.fromkeys(CACHE_VARIABLES, str(scratch / "shared")))
     out, small = torch.ones(2, 1024, device="cuda")
     x, weight = torch.randn(2, 4096, device="cuda", dtype=torch.bfloat16)
+    has_exchange = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
     calls = {
-        "bare C launcher": (bare_launcher(scratch), out, small, 2.0),
+        **({"bare C launcher": (bare_launcher(arch, scratch), out, small, 2.0)} if has_exchange else {}),
         **{name: (LOADERS[name][1](), out, small, 2.0) for name in loaders},
         "jitops.rms_norm": (import_module("jitops").rms_norm, x[None], weight, 1e-6),
         "F.rms_norm": (torch.nn.functional.rms_norm, x[None], (4096,), weight, 1e-6),

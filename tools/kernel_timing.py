@@ -1,13 +1,15 @@
-"""Kernel time by graph replay, over inputs and outputs that rotate through more memory than the L2 holds."""
+"""Kernel time by graph replay, over inputs and outputs that rotate through more than the caches hold."""
 
 import math
 import statistics
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-_ROTATED_BYTES = 400e6
+# An H100's L2 holds 50 MB, and an MI300X's last cache 256 MB.
+_ROTATED_BYTES = 2000e6 if torch.version.hip else 400e6
 _MAX_SETS = 200
 _MIN_CALLS = 6
 _ROUNDS = 15
@@ -32,11 +34,27 @@ def _capture(function: Callable[..., Any], sets: list[tuple[Any, ...]], calls: i
     return graph
 
 
+def _runs_here(name: str, function: Callable[..., Any], inputs: tuple[Any, ...]) -> bool:
+    """A peer may be installed and yet not support this vendor's GPU."""
+    try:
+        function(*inputs)
+    except Exception as error:
+        if name.startswith("jitops"):
+            raise
+        print(f"{name} is left out: {error!r:.200}", file=sys.stderr)
+        return False
+    return True
+
+
 def microseconds(case: Case) -> dict[str, float]:
     """Each contender's median over rounds in which they take turns."""
     sets = [case.make_inputs() for _ in range(min(math.ceil(_ROTATED_BYTES / case.bytes), _MAX_SETS))]
     calls = len(sets) * math.ceil(_MIN_CALLS / len(sets))
-    graphs = {name: _capture(function, sets, calls) for name, function in case.contenders.items()}
+    graphs = {
+        name: _capture(function, sets, calls)
+        for name, function in case.contenders.items()
+        if _runs_here(name, function, sets[0])
+    }
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for _ in range(_ROUNDS):

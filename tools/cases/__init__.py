@@ -4,7 +4,6 @@ Each file here has GROUPS, which maps a name to a function that yields cases.
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from importlib import import_module, util
 from typing import Any
 
@@ -30,11 +29,10 @@ def compiled(function: Function) -> Function:
 
 def from_flashinfer(name: str, call: Function) -> dict[str, Function]:
     """`call` takes FlashInfer's function and then the inputs. Nothing, if it is not installed."""
-    return (
-        {"FlashInfer": partial(call, getattr(import_module("flashinfer"), name))}
-        if util.find_spec("flashinfer")
-        else {}
-    )
+    if not util.find_spec("flashinfer"):
+        return {}
+    # Imported on its first call, where a failure only leaves it out.
+    return {"FlashInfer": lambda *inputs: call(getattr(import_module("flashinfer"), name), *inputs)}
 
 
 def over(shapes: list[Any], case: Callable[..., Case]) -> Callable[[], Iterator[Case]]:

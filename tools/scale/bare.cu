@@ -2,5 +2,5 @@
 
 extern "C" int scale(void* out, const void* x, float factor, int64_t count, void* stream) {
   launch_scale(out, x, factor, count, stream);
-  return cudaGetLastError();
+  return GPU_RUNTIME(GetLastError)();
 }
