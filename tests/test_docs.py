@@ -1,5 +1,6 @@
 import re
 import sys
+from importlib import import_module
 
 from jitops import ops
 
@@ -27,3 +28,12 @@ def test_links_lead_somewhere():
 def test_each_familys_public_names_are_at_the_top_level():
     for family, names in ops.FAMILIES.items():
         assert sorted(names) == sorted(getattr(ops, family).__all__)
+
+
+def test_the_names_promised_to_aiters_users_exist():
+    page = (REPOSITORY / "docs/from-aiter.md").read_text().partition("## Ops")[2].partition("## Building")[0]
+    rows = re.findall(r"^\| (?:The top level|`([\w.]+)`) \| (.*?) \|", page, re.MULTILINE)
+    assert rows
+    for path, names in rows:
+        module = import_module(f"jitops.{path}".rstrip("."))
+        assert all(hasattr(module, name) for name in re.findall(r"`(\w+)`", names)), names
