@@ -1,5 +1,5 @@
 // Attention's forward pass. A block holds a tile of queries, and the keys and values stream past.
-#include "scoring.h"
+#include "kernel.h"
 
 namespace attention::portable {
 

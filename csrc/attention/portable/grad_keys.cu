@@ -1,6 +1,6 @@
 // The second half of attention's backward pass: the gradients of the keys and values. A block holds a tile
 // of both, and the queries of each head that shares them stream past, so its score tiles are transposed.
-#include "scoring.h"
+#include "kernel.h"
 
 namespace attention::portable {
 

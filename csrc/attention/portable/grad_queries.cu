@@ -1,6 +1,6 @@
 // The first half of attention's backward pass: the gradients of the queries and of the bias, and each
 // query's RowTotals. A block holds a tile of queries, and the keys and values stream past.
-#include "scoring.h"
+#include "kernel.h"
 
 namespace attention::portable {
 

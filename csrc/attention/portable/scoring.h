@@ -57,7 +57,7 @@ class Scoring {
         extras_.float_bias ? add_bias<float>(tile, first) : add_bias<Element>(tile, first);
       if (extras_.slopes.data) add_alibi(tile, first);
     }
-    if (T::kGeneral || is_cut(first)) mask(tile, first);
+    if (is_cut(first)) mask(tile, first);
     return derivatives;
   }
 
@@ -117,8 +117,9 @@ class Scoring {
               [&](float& x, int query, int key) { x -= slope_ * fabsf(float(query + shift_ - key)); });
   }
 
-  // Streamed queries past the end need no mask: their rows and totals are zeros, so they add nothing.
   JITOPS_DEVICE bool is_cut(int first) const {
+    // Streamed queries past the end are zeros and add nothing, unless extras make their weights overflow.
+    if (T::kGeneral && T::kHoldsKeys && first + T::kStep > at_.queries.length) return true;
     return T::kHoldsKeys ? at_.band.cuts(first, T::kStep, at_.team_row, T::kTeamRows)
                          : at_.band.cuts(at_.team_row, T::kTeamRows, first, T::kStep);
   }

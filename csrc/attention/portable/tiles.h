@@ -1,20 +1,19 @@
 // The primitives that the kernels are written in. Each matrix instruction has a file that defines these,
 // where T is a Tiling:
 //
-//   Tile<T, Columns>               floats for a team's rows, spread over its lanes
-//   row_of(r), column_of(c)        where a lane's value (r, c) lies in a tile of scores
-//   kLanesPerRow, lane_in_row()    the lanes that share a row
-//   across_row(value, combine)     a reduction over those
-//   team(), any_in_team(condition)
-//   Held<T, Width>                 a team's own rows, kept for the whole kernel
-//   RowsCopy<T, Width>, TotalsCopy, await_copies()     a step's way from global to shared memory
-//   dot_rows(held, staged)         held x transposed staged, as a new tile
-//   accumulate(sums, tile, staged) sums += tile x staged, with the tile rounded to Element
-//   write_rows<T, Width>(to, sums) after the last step
+//   Tile<T, Columns>                floats for a team's rows, spread over its lanes
+//   row_of(r), column_of(c)         where a lane's value (r, c) lies in a tile of scores
+//   kLanesPerRow, lane_in_row()     the lanes that share a row
+//   across_row(value, combine)      a reduction over those lanes
+//   team(), any_in_team(condition)  this thread's team, and a vote in it
+//   Held<T, Width>                  a team's own rows, kept for the whole kernel
+//   RowsCopy<T, Width>, TotalsCopy  a step's way to shared memory: start(), finish(), then await_copies()
+//   dot_rows(held, staged)          held x transposed staged, as a new tile
+//   accumulate(sums, tile, staged)  sums += tile x staged, with the tile rounded to Element
+//   write_rows(to, sums)            stores a team's results, after the last step
 #pragma once
 
-#include "../sequences.h"
-#include "matrix.h"
+#include "tiling.h"
 
 #if defined(ATTENTION_MMA)
 #include "tiles_mma.h"
@@ -32,64 +31,5 @@ using ScoreTile = Tile<T, T::kStep>;
 // A value for each row that a lane has a part of.
 template <class T, class Value = float>
 using PerRow = jitops::Vector<Value, ScoreTile<T>::kLaneRows>;
-
-// The streamed rows that all teams work on at once.
-struct Step {
-  StagedRows<kHeadQK> qk;  // keys, or queries
-  StagedRows<kHeadV> v;    // values, or the output's gradient
-  RowTotals* totals;       // only beside queries
-};
-
-// Brings each step to shared memory while the block works on the one before. All threads take part.
-template <class T>
-class Stream {
- public:
-  // The rows in `range` then come from one call of next() for each step, and zeros after them.
-  JITOPS_DEVICE void open(Range range, const Input& qk, const Input& v, const RowTotals* totals = nullptr) {
-    qk_.open(qk.up_to_row(range.end).from_row(range.begin));
-    v_.open(v.up_to_row(range.end).from_row(range.begin));
-    if constexpr (T::kHoldsKeys) next_totals_ = totals + range.begin + threadIdx.x;
-    rows_left_ = range.end - range.begin;
-    request();
-  }
-
-  // The step lasts until the next call.
-  JITOPS_DEVICE Step next() {
-    const Step step = stage();
-    if (kStages == 1) __syncthreads();
-    qk_.finish(step.qk), v_.finish(step.v);
-    if (copies_totals()) totals_.finish(step.totals + threadIdx.x);
-    await_copies();
-    __syncthreads();
-    if (kStages == 2) offset_ = T::kStageBytes - offset_;
-    request();
-    return step;
-  }
-
- private:
-  static_assert(T::kStep <= T::kThreads);
-  static JITOPS_DEVICE bool copies_totals() { return T::kHoldsKeys && threadIdx.x < T::kStep; }
-
-  JITOPS_DEVICE void request() {
-    if (rows_left_ <= 0) return;
-    const Step to = stage();
-    qk_.start(to.qk), v_.start(to.v);
-    if (copies_totals()) totals_.start(to.totals + threadIdx.x, next_totals_, int(threadIdx.x) < rows_left_);
-    if constexpr (T::kHoldsKeys) next_totals_ += T::kStep;
-    rows_left_ -= T::kStep;
-  }
-
-  JITOPS_DEVICE Step stage() const {
-    return {{shared_at<Staged>(offset_)},
-            {shared_at<Staged>(offset_ + T::kStep * T::kBytesQK)},
-            shared_at<RowTotals>(offset_ + T::kStep * (T::kBytesQK + T::kBytesV))};
-  }
-
-  int rows_left_, offset_ = 0;
-  RowsCopy<T, kHeadQK> qk_;
-  RowsCopy<T, kHeadV> v_;
-  TotalsCopy totals_;
-  const RowTotals* next_totals_;
-};
 
 }  // namespace attention::portable

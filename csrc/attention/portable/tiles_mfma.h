@@ -6,7 +6,8 @@
 // In both operands lane l supplies line l % 16. The order of the summed index is free if they agree on it.
 #pragma once
 
-#include "matrix.h"
+#include "lane_tile.h"
+#include "staging.h"
 
 namespace attention::portable {
 

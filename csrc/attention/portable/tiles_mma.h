@@ -4,7 +4,8 @@
 // the rows l / 4 and l / 4 + 8. Two results side by side are laid out as its first operand is.
 #pragma once
 
-#include "matrix.h"
+#include "lane_tile.h"
+#include "staging.h"
 
 namespace attention::portable {
 

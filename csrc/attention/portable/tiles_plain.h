@@ -2,7 +2,8 @@
 // file here. A thread has one whole row, so threads meet only at the stream's barriers.
 #pragma once
 
-#include "matrix.h"
+#include "lane_tile.h"
+#include "staging.h"
 
 namespace attention::portable {
 

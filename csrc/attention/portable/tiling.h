@@ -39,7 +39,7 @@ inline constexpr bool kSplitsKeyGradients = kHeadQK == 256;
 // The fastest on an H100.
 inline constexpr int kSharedKiB = 227;
 inline constexpr Shapes kShapes = {
-    {{4, 32, 64, 2, true}, {4, 32, 32, 3},       {4, 32, 48, 2}},
+    {{4, 32, 48, 3},       {4, 32, 32, 3},       {4, 32, 48, 2}},
     {{4, 32, 48, 2},       {4, 32, 32, 2},       {4, 16, 48, 2}},
     {{4, 32, 32, 2},       {4, 16, 32, 2, true}, {4, 16, 48, 2}},
     {{8, 16, 64, 1},       {8, 16, 32, 1},       {8, 16, 32, 1}}};
@@ -86,8 +86,8 @@ inline constexpr bool kStagesHeldRows = false, kSplitsKeyGradients = false;
 #endif
 
 constexpr Shape shape_of([[maybe_unused]] Pass pass, [[maybe_unused]] bool general) {
-#if defined(TUNE_FORWARD)
-  if (!general)
+#if defined(TUNE_FORWARD) && !defined(JITOPS_CPU)
+  if (general)
     return pass == Pass::kForward       ? Shape{TUNE_FORWARD}
            : pass == Pass::kGradQueries ? Shape{TUNE_QUERIES}
                                         : Shape{TUNE_KEYS};
@@ -112,7 +112,7 @@ struct alignas(8) RowTotals {
 inline constexpr int kTotalsTile = 128;
 
 // Each pass has two kernels. The general one serves every call. The other is faster, and takes only aligned
-// rows, a positive scale and no extras.
+// rows, a usual scale and no extras.
 template <Pass ThePass, bool General>
 struct Tiling {
   static constexpr Pass kPass = ThePass;

@@ -1,0 +1,35 @@
+// Small arrays in registers, and loops over them.
+#pragma once
+
+#include <jitops/device.h>
+
+namespace attention::portable {
+
+// Floats that a team's lanes have between them: each lane, some columns of some rows.
+template <int LaneRows, int LaneColumns>
+struct LaneTile {
+  static constexpr int kLaneRows = LaneRows, kLaneColumns = LaneColumns;
+  float values[LaneRows][LaneColumns];
+
+  JITOPS_DEVICE float& operator()(int r, int c) { return values[r][c]; }
+  JITOPS_DEVICE float operator()(int r, int c) const { return values[r][c]; }
+
+  // Calls visit(value, r, c) for each of this lane's values.
+  template <class Visit>
+  JITOPS_DEVICE void each(Visit visit) {
+    JITOPS_UNROLL
+    for (int r = 0; r < LaneRows; ++r) {
+      JITOPS_UNROLL
+      for (int c = 0; c < LaneColumns; ++c) visit(values[r][c], r, c);
+    }
+  }
+};
+
+// Calls visit(i) for each i below Count, unrolled so that arrays indexed by it stay in registers.
+template <int Count, class Visit>
+JITOPS_DEVICE void repeat(Visit visit) {
+  JITOPS_UNROLL
+  for (int i = 0; i < Count; ++i) visit(i);
+}
+
+}  // namespace attention::portable
