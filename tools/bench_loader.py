@@ -54,19 +54,37 @@ LOADERS: dict[str, tuple[str, Callable[[], Any]]] = {
 }
 
 
+def attention(x: torch.Tensor, _: torch.Tensor) -> Any:
+    q = x.view(1, -1, 64, 128)[:, :256]
+    return import_module("jitops").flash_attn_func(q, q, q, causal=True)
+
+
+def attention_backward(x: torch.Tensor, _: torch.Tensor) -> Any:
+    q, lse = x.view(1, -1, 64, 128)[:, :256], x.view(torch.float32)[None, :64, :256]
+    return import_module("jitops").flash_attn_backward(q, q, q, q, q, lse, causal=True)
+
+
+# Shipped ops, as functions of a matrix and a row.
+OPS: dict[str, Callable[[torch.Tensor, torch.Tensor], Any]] = {
+    "jitops.rms_norm": lambda x, weight: import_module("jitops").rms_norm(x, weight, 1e-6),
+    "jitops attention": attention,
+    "jitops attention_bwd": attention_backward,
+}
+
+
 def first_call(name: str) -> float:
     x = torch.randn(4096, 8192, device="cuda", dtype=torch.bfloat16)
     weight, small = torch.ones_like(x[0]), torch.ones(1024, device="cuda")
     torch.empty_like(x)
     torch.cuda.synchronize()
     started = time.perf_counter()
-    if name == "jitops.rms_norm":
-        import_module("jitops").rms_norm(x, weight, 1e-6)
+    if name in OPS:
+        OPS[name](x, weight)
     else:
         LOADERS[name][1]()(small, small, 2.0)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - started
-    assert name == "jitops.rms_norm" or small[0] == 2
+    assert name in OPS or small[0] == 2
     return seconds
 
 
@@ -126,7 +144,7 @@ def main(loaders: list[str], repeats: int, scratch: Path) -> None:
     arch = import_module("jitops.devices").named().arch
     bare = [bare_compile(arch, SOURCES / "bare.cu", "-o", scratch / "bare.so") for _ in range(repeats)]
     print(f"{'bare clang' if torch.version.hip else 'bare nvcc':20}{statistics.median(bare):7.2f} s")
-    for name in ["jitops.rms_norm", *loaders]:
+    for name in [*OPS, *loaders]:
         builds = repeats if name.startswith("jitops") else 1
         try:
             cold = [in_new_process(name, scratch / (f"{name}-{i}" if i else "shared")) for i in range(builds)]
@@ -148,6 +166,8 @@ def main(loaders: list[str], repeats: int, scratch: Path) -> None:
         **{name: (LOADERS[name][1](), out, small, 2.0) for name in loaders},
         "jitops.rms_norm": (import_module("jitops").rms_norm, x[None], weight, 1e-6),
         "F.rms_norm": (torch.nn.functional.rms_norm, x[None], (4096,), weight, 1e-6),
+        "flash_attn_func": (import_module("jitops").flash_attn_func, *[x.view(1, 1, 32, 128)] * 3),
+        "torch's SDPA": (torch.nn.functional.scaled_dot_product_attention, *[x.view(1, 32, 1, 128)] * 3),
     }
     print(f"\n{'':20}{'one call':>10}")
     for name, seconds in call_times(calls).items():

@@ -1,6 +1,5 @@
 """Attention as torch ops: compilation, graphs, streams, and problems that need a large GPU."""
 
-import filelock
 import pytest
 import torch
 
@@ -124,16 +123,6 @@ def test_each_replay_draws_a_new_dropout_mask():
     assert not torch.equal(first, out)
 
 
-@pytest.fixture
-def much_memory(tmp_path_factory):
-    """One such test at a time among xdist's workers."""
-    if torch.cuda.get_device_properties(0).total_memory < 40 << 30:
-        pytest.skip("needs a GPU with 40 GiB")
-    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock"):
-        yield
-        torch.cuda.empty_cache()
-
-
 def after_zeros(tensor, size, dim):
     """The tensor at the end of one that has this size along a dimension."""
     shape = [size if i == dim else own for i, own in enumerate(tensor.shape)]
@@ -154,7 +143,7 @@ def results_of(forward, inputs, grad_out):
 @each_kind_on_gpu
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(("lengths", "heads"), [((1024, 64), (16, 2)), ((64, 1024), (16, 16))])
-def test_huge_element_counts(device, kind, much_memory, packed, lengths, heads):
+def test_huge_element_counts(device, kind, packed, lengths, heads):
     batch = 1030  # of 2^21 elements each
     problem = Problem(Case([lengths], heads=heads, sizes=(128, 128)), device)
     *inputs, grad_out = (
@@ -174,7 +163,7 @@ def test_huge_element_counts(device, kind, much_memory, packed, lengths, heads):
 
 
 @each_kind_on_gpu
-def test_huge_length_in_linear_memory(device, kind, much_memory):
+def test_huge_length_in_linear_memory(device, kind):
     tokens, checked = 128 * 1024, 64
     problem = Problem(
         Case([(checked, tokens)], heads=(2, 2), sizes=(128, 128), options={"causal": True}), device
