@@ -59,6 +59,11 @@ JITOPS_DEVICE Vector<float, Width> decode(Packed<Code, Width> codes, Scales<Widt
   Vector<float, Width> values = jitops::to_float(codes);
   JITOPS_UNROLL
   for (int i = 0; i < Width; ++i) values[i] *= scales[i] > kLargestScale ? NAN : power_of(scales[i]);
+#if defined(JITOPS_HIP)
+  // Or the compiler merges a product and its narrowing to fp16 into an FMA with +0, which loses a -0.
+  JITOPS_UNROLL
+  for (int i = 0; i < Width; ++i) asm("" : "+v"(values[i]));
+#endif
   return values;
 }
 

@@ -30,7 +30,7 @@ struct Strip {
     return (row * heads + head) * kHeadDim + index * kStripWidth;
   }
   JITOPS_DEVICE int64_t start_of_run(int run, uint32_t heads) const {
-    return start_of_row(token(run), heads) + seat.column();
+    return start_of_row(token(0), heads) + seat.column() + int64_t(run) * (kLanesPerBlock * kHeadDim * heads);
   }
 
   // The pairs are read interleaved, but all first results are written before the second ones. So a lane

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(JITOPS_WAVE_SIZE* kHeadsPerBlock)
   if (strip.is_rotated()) {
     JITOPS_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      const int64_t at = strip.start_of_row(strip.token(i), p.heads) + strip.column_of_pairs();
+      const int64_t at = strip.start_of_run(i, p.heads) - strip.seat.column() + strip.column_of_pairs();
       patch[i] = rotate(p, strip, i, jitops::load<2 * kRun>(product + at));
     }
   } else {

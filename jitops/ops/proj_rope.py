@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from jitops.ops.arguments import given
-from jitops.ops.declarations.proj_rope import ROUNDINGS, epilogue_kernels
+from jitops.ops.declarations.proj_rope import ROUNDINGS, epilogue_kernels, hopper_kernels
 from jitops.ops.mxfp8 import CODE_DTYPE, check_scales
 from jitops.ops.mxfp8 import dequantize_mxfp8 as dequantize_mxfp8
 from jitops.ops.mxfp8 import quantize_mxfp8 as quantize_mxfp8
@@ -90,6 +90,27 @@ def epilogue(
     """Returns the four outputs and post_rope, which is empty unless it is wanted."""
     heads = post_gemm.shape[1]
     return *_new_outputs(post_gemm, heads), _new_intermediate(post_gemm, heads, torch.float32, intermediates)
+
+
+def _project_in_torch(*arguments: Any) -> None:
+    *outputs, x, w, cos, sin, w_out_in, _, rounding = arguments
+    results = reference.gemm_proj_rope_mxfp8(
+        x, w, cos, sin, w_out_in=w_out_in, rounding=ROUNDINGS[rounding], return_intermediates=True
+    )
+    _fill(outputs, list(results))
+
+
+@op(hopper_kernels, name="gemm_proj_rope_mxfp8", variant=_rounding_of, fallback=_project_in_torch)
+def project(
+    x: Tensor, w: Tensor, cos: Tensor, sin: Tensor, w_out_in: bool, intermediates: bool, rounding: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Hopper's kernel. Returns the four outputs, then the two intermediates, empty unless they are wanted."""
+    heads = w.shape[0 if w_out_in else 1] // HEAD_DIM
+    return (
+        *_new_outputs(x, heads),
+        _new_intermediate(x, heads, torch.bfloat16, intermediates),
+        _new_intermediate(x, heads, torch.float32, intermediates),
+    )
 
 
 def _check_tensor(name: str, tensor: Tensor, dtype: torch.dtype, shape: str, device: torch.device) -> None:
@@ -193,6 +214,9 @@ def gemm_proj_rope_mxfp8(
     _check_rotation(x, cos, sin, rounding)
     if x_scale is not None and w_scale is not None:
         x, w = dequantize_mxfp8(x, x_scale), dequantize_mxfp8(w, w_scale, 1 if w_out_in else 0)
+    if _is_hopper(x.device):
+        results = project(x, w, cos, sin, w_out_in, return_intermediates, ROUNDINGS.index(rounding))
+        return ProjectionWithIntermediates(*results) if return_intermediates else Projection(*results[:4])
     with torch.autocast(x.device.type, enabled=False):
         product = x @ (w.T if w_out_in else w)
     post_gemm = product.view(x.shape[0], product.shape[1] // HEAD_DIM, HEAD_DIM)

@@ -12,6 +12,15 @@ epilogue_kernels = Module(
     variants={"ROUNDING": ROUNDINGS},
 )
 
+hopper_kernels = Module(
+    "proj_rope",
+    sources=[f"{CSRC}/proj_rope/hopper.cpp"],
+    code_objects=[f"{CSRC}/proj_rope/hopper.cu"],
+    link_flags=["-ldl"],
+    archs=["sm_90"],
+    variants={"ROUNDING": ROUNDINGS},
+)
+
 mxfp8_kernels = Module(
     "proj_rope",
     sources=[f"{CSRC}/mxfp8/mxfp8.cpp"],
