@@ -48,6 +48,18 @@ JITOPS_DEVICE float widen(Packed<bfloat16, Width> narrow, int i) {
   return bit_cast<float>(i % 2 ? word & 0xffff0000 : word << 16);
 }
 
+#if JITOPS_SM >= 89
+// Neighbours share the conversion.
+template <int Width>
+JITOPS_DEVICE float widen(Packed<float8_e4m3fn, Width> narrow, int i) {
+  Packed<float16, 2> pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+      : "=r"(pair.words[0])
+      : "h"(uint16_t(narrow.words[i / 4] >> i % 4 / 2 * 16)));
+  return to_float(pair[i % 2]);
+}
+#endif
+
 template <class Type>
 JITOPS_DEVICE Packed<Type, 2> pack(Type a, Type b) {
   return bit_cast<Packed<Type, 2>>(Vector<Type, 2>{a, b});
@@ -118,6 +130,11 @@ JITOPS_DEVICE Packed<float8_e4m3fn, 2> narrow_pair(float a, float b) {
   return bit_cast<Packed<float8_e4m3fn, 2>>(pair);
 #elif defined(__gfx950__)
   return native_fp8_pair<float8_e4m3fn>(a, b, 448);
+#elif defined(__gfx942__)
+  // A magnitude has the code that half of it has in e4m3fnuz, and a NaN that of 240.
+  auto halved = [](float x) { return x != x ? 240 : fminf(fabsf(x), 448) / 2; };
+  const uint32_t signs = (bit_cast<uint32_t>(a) >> 24 & 0x80) | (bit_cast<uint32_t>(b) >> 16 & 0x8000);
+  return {{uint16_t(__builtin_amdgcn_cvt_pk_fp8_f32(halved(a), halved(b), 0, false) | signs)}};
 #else
   auto narrow = [](float x) {
     uint32_t code = x != x ? 0x7f : Minifloat<3, 7>::encode(fminf(fabsf(x), 448));
