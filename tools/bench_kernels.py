@@ -31,7 +31,8 @@ def main() -> None:
             peers = microseconds(case)
             ours = peers.pop("jitops")
             listed = ", ".join(f"{name} {time:.2f}" for name, time in peers.items())
-            ratio = ours / min(peers.values(), default=math.nan)
+            others = (time for name, time in peers.items() if not name.startswith("jitops"))
+            ratio = ours / min(others, default=math.nan)
             print(
                 f"{case.name:42}{ours:8.2f}{case.bytes / ours / 1e6:6.2f}{ratio:8.2f}  {listed}", flush=True
             )

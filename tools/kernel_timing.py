@@ -1,6 +1,7 @@
 """Kernel time by graph replay, over inputs and outputs that rotate through more than the caches hold."""
 
 import math
+import random
 import statistics
 import sys
 from collections.abc import Callable
@@ -11,7 +12,6 @@ import torch
 # An H100's L2 holds 50 MB, and an MI300X's last cache 256 MB.
 _ROTATED_BYTES = 2000e6 if torch.version.hip else 400e6
 _MAX_SETS = 200
-_MIN_CALLS = 6
 _ROUNDS = 15
 
 
@@ -20,6 +20,8 @@ class Case(NamedTuple):
     bytes: int  # the least that the op must read and write
     make_inputs: Callable[[], tuple[Any, ...]]
     contenders: dict[str, Callable[..., Any]]  # each takes the inputs; jitops comes first
+    # In a replay. Work that meets the power limit needs tens of milliseconds for the clock to settle.
+    least_calls: int = 6
 
 
 def _capture(function: Callable[..., Any], sets: list[tuple[Any, ...]], calls: int) -> torch.cuda.CUDAGraph:
@@ -49,7 +51,7 @@ def _runs_here(name: str, function: Callable[..., Any], inputs: tuple[Any, ...])
 def microseconds(case: Case) -> dict[str, float]:
     """Each contender's median over rounds in which they take turns."""
     sets = [case.make_inputs() for _ in range(min(math.ceil(_ROTATED_BYTES / case.bytes), _MAX_SETS))]
-    calls = len(sets) * math.ceil(_MIN_CALLS / len(sets))
+    calls = len(sets) * math.ceil(case.least_calls / len(sets))
     graphs = {
         name: _capture(function, sets, calls)
         for name, function in case.contenders.items()
@@ -57,8 +59,10 @@ def microseconds(case: Case) -> dict[str, float]:
     }
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    order = random.Random(0)
     for _ in range(_ROUNDS):
-        for name, graph in graphs.items():
+        # Shuffled, since a contender inherits the clock that the one before it left.
+        for name, graph in order.sample(list(graphs.items()), len(graphs)):
             graph.replay()  # keeps the GPU busy while the timed replay is queued
             start.record()
             graph.replay()

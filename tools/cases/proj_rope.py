@@ -45,7 +45,8 @@ def projection(tokens: int, w_out_in: bool, quantised: bool) -> Case:
     }
     read = (tokens + HEADS * HEAD_DIM) * DEPTH * (1 + 1 / 32 if quantised else 2)
     name = f"projection T={tokens} {'mxfp8' if quantised else 'bf16'}{'' if w_out_in else ', w transposed'}"
-    return Case(name, int(read + tokens * HEADS * HEAD_DIM * OUTPUT_BYTES), make_inputs, contenders)
+    moved = int(read + tokens * HEADS * HEAD_DIM * OUTPUT_BYTES)
+    return Case(name, moved, make_inputs, contenders, least_calls=32 * 8192 // tokens)
 
 
 def epilogue(tokens: int) -> Case:
