@@ -48,6 +48,19 @@ JITOPS_DEVICE Patch<Runs> load_patch(const Element* values, Start start) {
   return patch;
 }
 
+// Down a column nvcc turns a plain store into one for each word.
+JITOPS_DEVICE void store_whole(Element* address, Packed<Element, kRun> run) {
+#if defined(JITOPS_CUDA)
+  JITOPS_UNROLL
+  for (int i = 0; i < sizeof run / sizeof(uint4); ++i) {
+    const uint32_t* words = run.words + 4 * i;
+    __stwb(reinterpret_cast<uint4*>(address) + i, {words[0], words[1], words[2], words[3]});
+  }
+#else
+  store(address, run);
+#endif
+}
+
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kThreads) quantize_rows(Params p) {
@@ -111,7 +124,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) dequantize_columns(Params
   for (int i = 0; i < kRun; ++i) codes[i] = load<kRun>(p.codes + mine.run(i));
   const auto scales = load_scales(p.scales + mine.scales());
   JITOPS_UNROLL
-  for (int i = 0; i < kRun; ++i) store(p.values + mine.run(i), from_float<Element>(decode(codes[i], scales)));
+  for (int i = 0; i < kRun; ++i)
+    store_whole(p.values + mine.run(i), from_float<Element>(decode(codes[i], scales)));
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) dequantize_unaligned(Params p) {

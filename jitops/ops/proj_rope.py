@@ -26,7 +26,8 @@ def _by_position_or_name(result: Any, key: Any) -> Any:
         if key not in result._fields:
             raise KeyError(key)
         return getattr(result, key)
-    return tuple.__getitem__(result, key)
+    # Not tuple.__getitem__, which torch.compile cannot trace in torch 2.11.
+    return tuple([getattr(result, field) for field in result._fields])[key]
 
 
 class Projection(NamedTuple):

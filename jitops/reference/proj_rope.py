@@ -35,6 +35,7 @@ def gemm_proj_rope_mxfp8(
 ) -> tuple[Tensor, ...]:
     if x_scale is not None and w_scale is not None:
         x, w = dequantize_mxfp8(x, x_scale), dequantize_mxfp8(w, w_scale, int(w_out_in))
-    product = x.float() @ (w.T if w_out_in else w).float()
+    with torch.autocast(x.device.type, enabled=False):
+        product = x.float() @ (w.T if w_out_in else w).float()
     post_gemm = product.bfloat16().unflatten(1, (-1, HEAD_DIM))
     return rope_mxfp8(post_gemm, cos, sin, rounding=rounding, return_intermediates=return_intermediates)

@@ -1,4 +1,5 @@
 import random
+import warnings
 
 import pytest
 import torch
@@ -231,7 +232,7 @@ def test_compiles_whole(inputs, where):
         return result, result["out_scales_col"], result[0]
 
     torch.compiler.reset()
-    compiled = torch.compile(project, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(project, fullgraph=True, backend="aot_eager" if where == "cpu" else "inductor")
     for tokens in (128, 256, 384):
         arguments = problem(tokens, 64, 2, where)
         (actual, *picked), (expected, *_) = compiled(*arguments), project(*arguments)
@@ -260,6 +261,23 @@ def test_graph_replay(where):
     x.normal_()
     graph.replay()
     assert_same_bytes(result, jitops.gemm_proj_rope_mxfp8(x, *rest))
+
+
+@layouts
+def test_the_fused_op_falls_back(w_out_in, monkeypatch):
+    monkeypatch.setattr(proj_rope, "_is_hopper", lambda device: True)  # whose module has nothing for a CPU
+    monkeypatch.setenv("JITOPS_FALLBACK", "1")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "jitops: proj_rope.* falls back")
+        for tokens, heads in ((128, 2), (0, 2), (128, 0)):
+            check_shape(tokens, 40, heads, w_out_in, "fma", "cpu")
+
+
+@pytest.mark.parametrize("where", GPU_PATHS[1:], indirect=True)
+def test_the_fused_kernel_refuses_a_misaligned_factor(where):
+    x, *rest = problem(128, 64, 1, where)
+    with pytest.raises(ValueError, match="x must start at a multiple of 16 bytes"):
+        jitops.gemm_proj_rope_mxfp8(x.new_empty(x.numel() + 1)[1:].view(x.shape), *rest)
 
 
 def zeros(*shape, dtype=torch.bfloat16):
