@@ -108,6 +108,8 @@ def _variants(given: Variants) -> list[Variant]:
 
 
 class Declaration:
+    takes_supplied_objects = False
+
     def __init__(
         self,
         name: str,
@@ -170,4 +172,5 @@ class Declaration:
             flags=chosen(self.flags),
             link_flags=chosen(self.link_flags),
             declared_in=self.declared_in,
+            supplied=() if self.takes_supplied_objects else None,
         )

@@ -4,12 +4,15 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitops import settings
 from jitops.build.recipe import Variant
 from jitops.declaration import Declaration
 from jitops.errors import Error
+
+if TYPE_CHECKING:
+    from jitops.devices import Device
 
 Binding = tuple[object, str, Callable[[int], int] | None]
 
@@ -53,6 +56,16 @@ class Library:
         label = f"{self._declaration.name}.{name}"
         resolve = partial(_untraced, self._resolve, name, stub, has_fallback)
         return launcher.make_export(label, name, stub.parameter_names if stub else (), resolve)
+
+    def load_if_cached(self, device: "Device") -> bool:
+        """Whether a cache has the library. If so it is now loaded, and cleaning cannot take it away."""
+        from jitops import loading
+
+        if device.arch not in self._paths:
+            recipe = self._declaration.recipe(self._variant, device.arch)
+            if found := loading.load_if_cached(recipe, device):
+                self._paths[device.arch] = found[1]
+        return device.arch in self._paths
 
     def _resolve(
         self, name: str, stub: Stub | None, has_fallback: bool, device_type: int, index: int

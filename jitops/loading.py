@@ -39,6 +39,16 @@ def load(recipe: Recipe, device: devices.Device, loaded_path: str | None = None)
     raise Error(f"cannot load {recipe}: {misfits[-1]}")
 
 
+def load_if_cached(recipe: Recipe, device: devices.Device) -> tuple[object, str] | None:
+    """As `load`, but it never builds, and a module that was never built costs no scan of its sources."""
+    misfits: list[str] = []
+    found = _load_cached(recipe, device, misfits) if lookup.has_module(recipe.module, recipe.arch) else None
+    if settings.verbose():
+        for misfit in misfits:
+            messages.say(misfit)
+    return found
+
+
 def prove_loadable(recipes: Sequence[Recipe], device: devices.Device) -> None:
     """Raises what a first call would. Builds at most one of the recipes, and makes no GPU context."""
     unattached = device._replace(driver=0)
@@ -61,6 +71,8 @@ def _load_cached(recipe: Recipe, device: devices.Device, misfits: list[str]) -> 
 
 
 def _require_permission_to_build(recipe: Recipe, misfits: list[str]) -> None:
+    if recipe.supplied is not None:
+        raise NotBuiltError(messages.not_built(recipe, "a call lacks its code objects", misfits))
     if settings.no_build():
         raise NotBuiltError(messages.not_built(recipe, "JITOPS_NO_BUILD is set", misfits))
 

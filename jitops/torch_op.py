@@ -49,7 +49,8 @@ def op(
 
     mutates: the parameters that the export writes.
     variant: takes the stub's arguments, and gives the value of the module's macro, or a tuple of them. It may
-        also give a Module to call, such as one for a single arch, with its variant chosen, or `fallback`.
+        also give a Module to call, such as one for a single arch, with its variant chosen, or a function
+        that takes the export's arguments, such as `fallback`.
     fallback: takes the export's arguments and does its work in plain torch, for JITOPS_FALLBACK.
     name: the op's name under torch.ops.jitops_ext.
     """
@@ -88,6 +89,8 @@ class _Exports(dict[object, Callable[..., Any]]):
             self[fallback] = torch.no_grad()(fallback)
 
     def __missing__(self, key: object) -> Callable[..., Any]:
+        if callable(key):
+            return key
         module = key if isinstance(key, Module) else self.module
         if module is not key and len(module.variants) > 1:
             values = key if isinstance(key, tuple) else (key,)

@@ -18,6 +18,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--host-arch", default="cpu", help="run host tensors on this arch: cpu_wave64, or an emulated GPU's"
     )
+    parser.addoption(
+        "--aiter-asm", metavar="DIR", help="AITER's hsa folder, to test attention on its assembly"
+    )
 
 
 def pytest_configure(config):

@@ -19,7 +19,8 @@ void forward(MutTensor out, MutTensor lse, MutTensor scratch, Tensor q, Tensor k
   call.use_scratch(scratch, 1);
   call.fill_padding({{problem.queries, out_rows, lse_rows, problem.heads, problem.head_v}});
   if (!call.is_empty())
-    run(ForwardParams{problem, call.extras, out_rows, lse_rows, static_cast<uint32_t*>(scratch.raw_data())});
+    run(ForwardParams{problem, call.extras, out_rows, lse_rows, static_cast<uint32_t*>(scratch.raw_data()),
+                      scratch.numel()});
 }
 JITOPS_EXPORT(forward);
 

@@ -58,7 +58,8 @@ struct ForwardParams : Problem {
   Extras extras;
   Rows<Element> out;
   Rows<float> lse;
-  uint32_t* scratch;  // one word, uninitialised
+  uint32_t* scratch;      // one word, uninitialised
+  int64_t scratch_words;  // more, for a kind that is called with scratch of its own
 };
 
 struct BackwardParams : Problem {

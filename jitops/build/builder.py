@@ -104,10 +104,10 @@ class _Builder:
         target.inputs = Inputs(target.recipe)
         try:
             target.toolchain = toolchains.find(target.recipe.backend)
-            # Not the prebuilt caches: what `jitops build` leaves must be whole, to be copied elsewhere.
-            found = next(lookup.in_cache(self.cache, target.inputs, target.toolchain), None)
+            found = lookup.for_build(self.cache, target.inputs, target.toolchain)
         except ToolchainError as error:
-            if self.misfits or not (found := next(lookup.for_call(target.inputs), None)):
+            found = None if self.misfits else next(lookup.for_call(target.inputs), None)
+            if not found or found.supplied != target.inputs.supplied:
                 raise NoCompilerError(messages.not_built(target.recipe, str(error), self.misfits)) from None
         if found:
             self._settle(target, found)

@@ -109,6 +109,12 @@ class Inputs:
         """The name of the cache directory for these inputs."""
         return f"{self.recipe.module}-{digest_of(self.description)[:32]}"
 
+    @cached_property
+    def supplied(self) -> dict[str, str]:
+        """The digest of each supplied object, by its file's name."""
+        sources = [source for _, source in self.recipe.supplied or ()]
+        return {source.name: hashlib.sha256(source.text or b"").hexdigest() for source in sources}
+
     def unscanned(self, labels: Iterable[str]) -> list[str]:
         """Those of the compiler's dependencies that the scan missed, as it does a computed include."""
         known = {os.path.realpath(file.path) for file in self.files.values()}

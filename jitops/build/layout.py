@@ -1,6 +1,7 @@
 """Where things are in a cache.
 
 <cache>/<arch>/<module>-<inputs digest>/<toolchain digest>[-<suffix>]/   an entry
+<cache>/<arch>/<module>-<inputs digest>/<toolchain digest>-<serial>/     one with supplied objects
 <cache>/<arch>/.jitops/commits/<commit>/<key>+<entry name>               the commit uses that entry
 <cache>/<arch>/.jitops/{locks,logs,private}/
 """

@@ -13,11 +13,40 @@ from jitops.build.toolchains import Toolchain
 
 def for_call(inputs: Inputs) -> Iterator[Entry]:
     """The entries that a call may load, best first."""
+    if inputs.recipe.supplied is not None:
+        # A call cannot build these again, so any compiler's will do.
+        found = (each for cache in all_caches() for each in in_cache(cache, inputs, None))
+        yield from sorted(found, key=lambda each: -each.serial)
+        return
     for cache in settings.prebuilt_dirs():
         yield from in_cache(cache, inputs, None)
     cache = settings.cache_dir()
     if os.path.isdir(os.path.join(cache, inputs.recipe.arch, inputs.key)):
         yield from in_cache(cache, inputs, required_toolchain(inputs.recipe.backend))
+
+
+def for_build(cache: str, inputs: Inputs, toolchain: Toolchain) -> Entry | None:
+    """The entry that makes a build needless."""
+    # Not in the prebuilt caches: what `jitops build` leaves must be whole, to be copied elsewhere.
+    found = in_cache(cache, inputs, toolchain)
+    if inputs.recipe.supplied is None:
+        return next(found, None)
+    # Calls must end up on this build's objects, though others have been supplied since it was last run.
+    newest = max(found, key=lambda each: each.serial, default=None)
+    if not newest or newest.supplied != inputs.supplied:
+        return None
+    rivals = (each for each in for_call(inputs) if each.serial > newest.serial and each.runs_with(newest))
+    return newest if all(rival.supplied == inputs.supplied for rival in rivals) else None
+
+
+def all_caches() -> list[str]:
+    return list(dict.fromkeys([*settings.prebuilt_dirs(), settings.cache_dir()]))
+
+
+def has_module(module: str, arch: str) -> bool:
+    """Whether any cache has any build of a module. Unlike a lookup, it reads no source."""
+    names = (name for cache in all_caches() for name in layout.names_in(os.path.join(cache, arch)))
+    return any(name.startswith(f"{module}-") for name in names)
 
 
 def required_toolchain(backend: str) -> Toolchain | None:

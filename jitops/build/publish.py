@@ -7,7 +7,7 @@ import shutil
 import time
 from typing import Any
 
-from jitops.build import entry, layout
+from jitops.build import entry, layout, lookup
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs, digest_of
 from jitops.build.toolchains import Toolchain
@@ -50,6 +50,11 @@ def publish(
         "declared_in": recipe.declared_in,
     }
     name = f"{toolchain.digest}-{digest_of(unscanned)[:16]}" if unscanned else toolchain.digest
+    if recipe.supplied:
+        # Later than every other, even one from a machine whose clock is ahead.
+        serial = max([time.time_ns(), *(other.serial + 1 for other in lookup.for_call(inputs))])
+        facts |= {"supplied": inputs.supplied, "serial": serial}
+        name += f"-{serial:x}"
     destination = os.path.join(cache, recipe.arch, inputs.key, name)
     problem = OSError(errno.EAGAIN, "it keeps changing")
     for _ in range(_ATTEMPTS):

@@ -34,11 +34,12 @@ class Workspace:
         defines = "".join(f"#define {name} {value}\n" for name, value in recipe.defines)
         (directory / commands.DEFINES_HEADER).write_bytes(os.fsencode(defines))
         named = [*((None, source) for source in recipe.sources), *recipe.code_objects]
+        named += recipe.supplied or ()
         self.units = [self._stage(index, name, source) for index, (name, source) in enumerate(named)]
         self.steps = self._plan()
 
     def _stage(self, index: int, code_object: str | None, source: Source) -> Unit:
-        arch, content = self.inputs.recipe.arch, self.inputs.contents[source]
+        arch, content = self.inputs.recipe.arch, source.text or self.inputs.contents[source]
         binary = source.suffix in BINARY_SUFFIXES
         problem = embedding.suffix_problem(source.suffix, arch)
         if not problem and binary:

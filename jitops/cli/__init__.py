@@ -54,6 +54,11 @@ def _parser() -> argparse.ArgumentParser:
         "--all", action="store_true", help="the shipped modules and those of installed packages"
     )
     build.add_argument(
+        "--aiter-asm",
+        metavar="DIR",
+        help="also build attention libraries that embed the assembly in AITER's hsa folder (gfx942, gfx950)",
+    )
+    build.add_argument(
         "-j",
         "--jobs",
         type=_positive_count,

@@ -1,24 +1,36 @@
 """jitops build"""
 
 import argparse
+import os
 import time
 
 from jitops import devices, settings
+from jitops.aiter_asm import catalogue, folder
 from jitops.build import builder, messages
 from jitops.build.entry import Entry
 from jitops.build.recipe import Recipe
 from jitops.cli import registry
 
 
+def _aiter_recipes(hsa: str, archs: list[str]) -> list[Recipe]:
+    if not (served := [arch for arch in archs if arch in catalogue.ARCHS]):
+        raise ValueError(f"--aiter-asm is for {' and '.join(catalogue.ARCHS)}, not {', '.join(archs)}")
+    return [recipe for arch in served for recipe in folder.recipes(os.path.expanduser(hsa), arch)]
+
+
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.modules and not arguments.all:
+    if not arguments.modules and not arguments.all and arguments.aiter_asm is None:
         raise ValueError("name the modules or files to build, or pass --all")
     started = time.monotonic()
     archs = devices.expand_archs(arguments.arch)
     problems: list[str] = []
     everything = registry.installed(problems) if arguments.all else []
-    recipes: list[Recipe] = []
+    recipes = [] if arguments.aiter_asm is None else _aiter_recipes(arguments.aiter_asm, archs)
     for declaration in dict.fromkeys([*everything, *registry.named(arguments.modules)]):
+        if declaration.takes_supplied_objects:
+            if arguments.aiter_asm is None:
+                raise ValueError(f"{declaration.name} embeds AITER's assembly: pass --aiter-asm DIR")
+            continue
         for arch in archs:
             # A named module that supports none of the archs is an error, which recipe() raises.
             if declaration.supports(arch) or not (arguments.all or any(map(declaration.supports, archs))):

@@ -8,7 +8,8 @@ from typing import Any
 
 from jitops import archs, settings
 from jitops.build import inputs, layout, lookup
-from jitops.build.entry import Entry
+from jitops.build.entry import DamagedEntry, Entry, ForeignEntry
+from jitops.build.entry import read as read_entry
 from jitops.build.inputs import Inputs
 from jitops.declaration import Declaration
 from jitops.errors import Error
@@ -26,7 +27,7 @@ class Freshness:
 
     def is_current(self, entry: Entry) -> bool:
         manifest = entry.manifest
-        if self.toolchain_change(entry):
+        if self.toolchain_change(entry) or _is_superseded(entry):
             return False
         declared, origins = self._declared(manifest["module"], manifest["arch"])
         if today := declared.get(layout.split(entry.directory)[2]):
@@ -34,7 +35,7 @@ class Freshness:
         return manifest["declared_in"] not in origins and not self.recorded_changes(entry)
 
     def toolchain_change(self, entry: Entry) -> list[str]:
-        if layout.split(entry.directory)[0] in settings.prebuilt_dirs():
+        if entry.supplied or layout.split(entry.directory)[0] in settings.prebuilt_dirs():
             return []
         toolchain = self._toolchain(archs.backend_of(entry.manifest["arch"]))
         return (
@@ -93,6 +94,17 @@ class Freshness:
                     today = Inputs(declaration.recipe(variant, arch))
                     scanned[today.key] = today
         return scanned, {declaration.declared_in for declaration in declarations}
+
+
+def _is_superseded(old: Entry) -> bool:
+    """Whether its own cache has a sound library of the same sources with objects that were supplied later."""
+    parent = os.path.dirname(old.directory)
+    for name in filter(layout.ENTRY_NAME.fullmatch, layout.names_in(parent) if old.supplied else ()):
+        with contextlib.suppress(DamagedEntry, ForeignEntry, OSError):
+            new = read_entry(os.path.join(parent, name))
+            if new.serial > old.serial and new.runs_with(old) and new.verify():
+                return True
+    return False
 
 
 def _differences(kind: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -5,8 +5,8 @@ import json
 import time
 from typing import Any
 
-from jitops import settings
-from jitops.build import inventory, messages, toolchains
+from jitops.build import inventory, lookup, messages, toolchains
+from jitops.build.inputs import digest_of
 from jitops.build.recipe import describe_variant
 from jitops.cli import registry, tables
 from jitops.cli.freshness import Freshness
@@ -24,13 +24,16 @@ def _record(item: inventory.Item, freshness: Freshness) -> dict[str, Any]:
         "bytes": inventory.size_of(item.directory),
         "built": manifest and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(manifest["built"])),
         "current": item.entry is not None and freshness.is_current(item.entry),
+        # Only where there are some, so that other records stay as they were.
+        **({"objects": item.entry.supplied} if item.entry and item.entry.supplied else {}),
     }
 
 
 def _row(record: dict[str, Any]) -> list[str]:
+    objects = {"objects": digest_of(record["objects"])[:8]} if "objects" in record else {}
     return [
         record["module"],
-        describe_variant(tuple(record["variant"].items())) or "-",
+        describe_variant(tuple((record["variant"] | objects).items())) or "-",
         record["arch"],
         "current" if record["current"] else "stale" if record["built"] else "damaged",
         tables.size_text(record["bytes"]),
@@ -43,7 +46,7 @@ def _row(record: dict[str, Any]) -> list[str]:
 def run(arguments: argparse.Namespace) -> int:
     names, declarations = registry.selection(arguments.modules)
     freshness = Freshness(declarations)
-    caches = dict.fromkeys([*settings.prebuilt_dirs(), settings.cache_dir()])
+    caches = lookup.all_caches()
     items = [item for cache in caches for item in inventory.items(cache) if not names or item.module in names]
     records = [_record(item, freshness) for item in items if not item.foreign]
     if foreign := len(items) - len(records):

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from jitops import module
+from jitops.aiter_asm import catalogue
 from jitops.build import messages
 from jitops.declaration import Declaration, check_module_name
 from jitops.errors import Error
@@ -59,6 +60,12 @@ def installed(problems: list[str] | None = None) -> list[Declaration]:
     return list(dict.fromkeys(found))
 
 
+def known() -> list[Declaration]:
+    """The installed modules, and those that only --aiter-asm builds."""
+    extra = [bundle.module for arch in catalogue.ARCHS for bundle in catalogue.bundles(arch)]
+    return [*installed(), *_declarations_in(extra)]
+
+
 @contextlib.contextmanager
 def _importable_from(directory: Path) -> Iterator[None]:
     sys.path.insert(0, str(directory))
@@ -100,17 +107,17 @@ def is_file_name(argument: str) -> bool:
 
 
 def named(arguments: Sequence[str]) -> list[Declaration]:
-    known = installed() if not all(map(is_file_name, arguments)) else []
+    declared = known() if not all(map(is_file_name, arguments)) else []
     found: list[Declaration] = []
     for argument in arguments:
         if is_file_name(argument):
             found += in_file(argument)
         elif matches := [
-            declaration for declaration in known if declaration.name == check_module_name(argument)
+            declaration for declaration in declared if declaration.name == check_module_name(argument)
         ]:
             found += matches
         else:
-            names = ", ".join(sorted({declaration.name for declaration in known}))
+            names = ", ".join(sorted({declaration.name for declaration in declared}))
             raise ValueError(
                 f"no module is called {argument!r}: pass one of {names}, or the FILE.py that declares it"
             )
@@ -121,4 +128,4 @@ def selection(arguments: Sequence[str]) -> tuple[set[str], list[Declaration]]:
     """For commands on the cache: the module names meant, and every declaration that can be known."""
     in_files = named([argument for argument in arguments if is_file_name(argument)])
     names = {check_module_name(argument) for argument in arguments if not is_file_name(argument)}
-    return names | {declaration.name for declaration in in_files}, [*installed(), *in_files]
+    return names | {declaration.name for declaration in in_files}, [*known(), *in_files]

@@ -2,8 +2,8 @@
 
 import argparse
 
-from jitops import devices, settings
-from jitops.build import inventory, lookup
+from jitops import devices
+from jitops.build import inventory, lookup, messages
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
 from jitops.build.recipe import Recipe
@@ -12,19 +12,21 @@ from jitops.cli.freshness import Freshness
 
 
 def run(arguments: argparse.Namespace) -> int:
-    caches = dict.fromkeys([*settings.prebuilt_dirs(), settings.cache_dir()])
-    entries = [item.entry for cache in caches for item in inventory.items(cache) if item.entry]
+    entries = [item.entry for cache in lookup.all_caches() for item in inventory.items(cache) if item.entry]
     entries.sort(key=lambda entry: -entry.manifest["built"])
     archs = devices.expand_archs(arguments.arch) if arguments.arch else devices.gpu_archs() or ["cpu"]
     freshness = Freshness([])
-    importable = {declaration.name for declaration in registry.installed()}
+    importable = {declaration.name for declaration in registry.known()}
     for argument in arguments.modules:
         recorded = [entry for entry in entries if entry.manifest["module"] == argument]
         if recorded and argument not in importable:
             _explain_from_manifests(argument, recorded, freshness)
             continue
-        for declaration in registry.named([argument]):
+        declarations = registry.named([argument])
+        for declaration in declarations:
             for arch in dict.fromkeys(archs):
+                if not declaration.supports(arch) and any(other.supports(arch) for other in declarations):
+                    continue
                 for variant in declaration.variants:
                     _explain(declaration.recipe(variant, arch), entries, freshness)
     return 0
@@ -49,10 +51,11 @@ def _explain(recipe: Recipe, entries: list[Entry], freshness: Freshness) -> None
     earlier = [
         e for e in entries if (e.manifest["module"], e.manifest["arch"], e.manifest["variant"]) == wanted
     ]
+    needs = None if recipe.supplied is None else f"needs `{messages.build_command(recipe)}`"
     if not earlier:
-        print(f"{recipe}: will build, because no cache has an earlier build")
+        print(f"{recipe}: {needs or 'will build'}, because no cache has an earlier build")
         return
-    print(f"{recipe}: will rebuild, because")
+    print(f"{recipe}: {needs or 'will rebuild'}, because")
     changes = min((freshness.changes(entry, today) for entry in earlier), key=len)
     for change in changes or ["its cache entry is damaged, or is for another kind of machine"]:
         print(f"  {change}")

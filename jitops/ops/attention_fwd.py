@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitops.module import Module
 from jitops.ops import attention_bwd
 from jitops.ops.attention_call import Call, shortened_offset_words
 from jitops.ops.attention_table import choose
@@ -62,7 +61,7 @@ def attention_forward(
     return q.new_empty((*q.shape[:-1], v.shape[-1])), *new_lse_and_scratch(q, query_offsets, bias)
 
 
-def _library_for_out(out: Tensor, lse: Tensor, scratch: Tensor, *call: Any) -> Module:
+def _library_for_out(out: Tensor, lse: Tensor, scratch: Tensor, *call: Any) -> Any:
     return choose("forward", Call(*call), (out,))
 
 

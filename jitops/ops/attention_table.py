@@ -9,8 +9,12 @@ import torch
 from torch import Tensor
 
 from jitops import devices
+from jitops.aiter_asm import catalogue
+from jitops.build import lookup
 from jitops.declaration import macro_text
 from jitops.module import Module
+from jitops.ops import attention_aiter
+from jitops.ops.attention_aiter import Assembly
 from jitops.ops.attention_call import Call
 from jitops.ops.declarations import attention as modules
 
@@ -28,6 +32,7 @@ class Need(enum.Flag):
     NONPOSITIVE_SCALE = enum.auto()
     GRAD_LSE = enum.auto()
     DETERMINISTIC = enum.auto()
+    ANY_STRIDES = enum.auto()  # a layout or a size that AITER's assembly cannot address
 
 
 class Row(NamedTuple):
@@ -43,8 +48,10 @@ class Row(NamedTuple):
     def runs_on(self, arch: str) -> bool:
         return self.module._declaration.supports(arch)
 
-    def library(self, arch: str, dtype: str, head_qk: int, head_v: int, needs: Need) -> Module | None:
-        if needs & self.lacks or not self.runs_on(arch):
+    def library(
+        self, device: devices.Device, dtype: str, head_qk: int, head_v: int, needs: Need
+    ) -> Module | None:
+        if needs & self.lacks or not self.runs_on(device.arch):
             return None
         wanted = {
             "DTYPE": dtype,
@@ -54,15 +61,36 @@ class Row(NamedTuple):
         return next((self.module.variant(**variant) for variant in found), None)
 
 
+class AiterRow(NamedTuple):
+    """Serves from a library that `jitops build --aiter-asm` has put in a cache. It never builds one."""
+
+    name: str
+    lacks: Need
+    kind: str = catalogue.KIND
+
+    def runs_on(self, arch: str) -> bool:
+        return lookup.has_module(self.name, arch)
+
+    def library(
+        self, device: devices.Device, dtype: str, head_qk: int, head_v: int, needs: Need
+    ) -> Assembly | None:
+        if needs & self.lacks or (Need.PADDED in needs and Need.PACKED not in needs):
+            return None
+        return attention_aiter.find(self.name, device, dtype, head_qk, head_v)
+
+
+_AITER_LACKS = Need.WINDOW | Need.EXTRAS | Need.UNALIGNED | Need.NONPOSITIVE_SCALE | Need.ANY_STRIDES
 _HOPPER_LACKS = Need.EXTRAS | Need.UNALIGNED | Need.NONPOSITIVE_SCALE
 
 # The first row that serves a call is taken.
-TABLE = {
+TABLE: dict[str, list[Row | AiterRow]] = {
     "forward": [
+        AiterRow(catalogue.FORWARD, _AITER_LACKS),
         Row(modules.hopper_forward, _HOPPER_LACKS),
         Row(modules.portable_forward),
     ],
     "backward": [
+        AiterRow(catalogue.BACKWARD, _AITER_LACKS | Need.DETERMINISTIC),
         Row(modules.hopper_backward, _HOPPER_LACKS),
         Row(modules.portable_backward),
     ],
@@ -85,11 +113,13 @@ class _Watch(NamedTuple):
     taken: list[tuple[str, str]]
 
 
-_choices: dict[tuple[Any, ...], Module] = {}
+_choices: dict[tuple[Any, ...], Module | Assembly] = {}
 _watch: _Watch | None = None  # not per thread, since autograd has threads of its own
 
 
-def choose(direction: str, call: Call, others: Sequence[Tensor] = (), grad_lse: bool = False) -> Module:
+def choose(
+    direction: str, call: Call, others: Sequence[Tensor] = (), grad_lse: bool = False
+) -> Module | Assembly:
     """The library for a call. `others` are the tensors of rows that it has besides q, k and v."""
     q, k, v, query_offsets, key_offsets, query_starts, key_starts, bias, slopes, _ = call[:10]
     scale, left, right, top_left, soft_cap, dropout, deterministic = call[10:]
@@ -112,11 +142,19 @@ def choose(direction: str, call: Call, others: Sequence[Tensor] = (), grad_lse: 
         deterministic and direction == "backward",
     )
     device = devices.of(devices.HOST, 0) if q.is_cpu else q.device
-    key = (direction, device, q.dtype, q.shape[-1], v.shape[-1], needs, _watch and _watch.forced)
-    if (library := _choices.get(key)) is None:
-        library = _choices[key] = _first_match(direction, q.device, *key[2:])
+    sizes = (direction, device, q.dtype, q.shape[-1], v.shape[-1])
+    # The last need takes time to work out, and matters to one kind alone.
+    library = _remembered(q, (*sizes, (*needs, False), _watch and _watch.forced))
+    if isinstance(library, Assembly) and not library.can_address(call, others):
+        library = _remembered(q, (*sizes, (*needs, True), _watch and _watch.forced))
     if _watch:
         _watch.taken.append((direction, library.variants[0]["KERNELS"]))
+    return library
+
+
+def _remembered(q: Tensor, key: tuple[Any, ...]) -> Module | Assembly:
+    if (library := _choices.get(key)) is None:
+        library = _choices[key] = _first_match(key[0], q.device, *key[2:])
     return library
 
 
@@ -142,11 +180,11 @@ def _first_match(
     head_v: int,
     flags: Sequence[bool],
     forced: str | None,
-) -> Module:
+) -> Module | Assembly:
     needs = Need(sum(need.value for need, flag in zip(Need, flags, strict=True) if flag))
-    arch = devices.named(device).arch
+    found = devices.named(device)
     for row in sorted(TABLE[direction], key=lambda row: row.kind != forced):
-        if library := row.library(arch, macro_text(dtype), head_qk, head_v, needs):
+        if library := row.library(found, macro_text(dtype), head_qk, head_v, needs):
             return library
     raise TypeError(f"q must be {' or '.join(modules.DTYPES)}, not {macro_text(dtype)}")
 

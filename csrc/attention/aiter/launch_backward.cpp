@@ -1,0 +1,59 @@
+// The backward pass on AITER's objects, which give grad_k and grad_v a head for each of q's.
+#include "objects.h"
+
+namespace attention {
+namespace aiter {
+namespace {
+
+Workspace workspace_of(const BackwardParams& p) {
+  const int skipped = p.queries.starts ? 0 : Mask::of(p, p.queries.rows, p.keys.rows).blind_queries();
+  const int64_t rows = int64_t(p.queries.starts ? 1 : p.batch) * p.heads * (p.queries.rows - skipped);
+  return {p.scratch, p.scratch + rows * kHeadQK, p.scratch + rows * (kHeadQK + 1), rows, skipped};
+}
+
+// AITER's bottom-right objects go unused: gfx950's stores past the end of grad_k and grad_v.
+void differentiate(const BackwardParams& p, const Workspace& space, bool diagonal) {
+  const Object& object = object_for(p, diagonal ? kTopLeft : kFull);
+  auto a = arguments_for<BackwardArguments>(p);
+  a.grad_out = p.grad_out.data, a.grad_k = p.grad_k.data, a.grad_v = p.grad_v.data;
+  set_strides(p, p.grad_out, p.heads, kHeadV, a.grad_out_batch, a.grad_out_row, a.grad_out_head);
+  set_strides(p, p.grad_k, p.heads, kHeadQK, a.grad_k_batch, a.grad_k_row, a.grad_k_head);
+  set_strides(p, p.grad_v, p.heads, kHeadV, a.grad_v_batch, a.grad_v_row, a.grad_v_head);
+  a.grad_q_sums = space.grad_q_sums, a.lse = space.lse, a.delta = space.delta;
+  a.lse_head = p.queries.rows * sizeof(float);
+  a.log2e = 1.44269504f;
+  a.k_tile = object.tile * a.k_row.value;
+  if (object.packed) {
+    float* spare = space.delta + space.rows;
+    const int slots = plan_pieces(p, p.keys, object, spare, p.scratch + p.scratch_floats - spare, a);
+    return launch(object, {1, p.heads, slots}, a);
+  }
+  const Piece piece = Mask::of(p, p.queries.rows, p.keys.rows).key_piece(diagonal);
+  if (!piece.keys) return;
+  a.q = row_of(p.q, piece.query), a.grad_out = row_of(p.grad_out, piece.query);
+  a.k = row_of(p.k, piece.key), a.grad_k = row_of(p.grad_k, piece.key);
+  a.v = row_of(p.v, piece.key), a.grad_v = row_of(p.grad_v, piece.key);
+  a.queries = piece.queries, a.keys = piece.keys;
+  launch(object, {blocks_for(piece.keys, object.tile, diagonal), p.heads, p.batch}, a);
+}
+
+}  // namespace
+}  // namespace aiter
+
+void run(const BackwardParams& p) {
+  using namespace aiter;
+  static jitops::Kernel<BackwardParams, Workspace> prepare("glue", "prepare"),
+      narrow("glue", "narrow_grad_q");
+  static jitops::Kernel<BackwardParams> clear_unseen_keys("glue", "clear_unseen_keys");
+  JITOPS_CHECK(p.grad_heads == p.heads, "dk and dv must have a head for each of q's");
+  const Workspace space = workspace_of(p);
+  const jitops::Launch each_row{tile_count(p.queries, p.batch, kGlueRows) * p.heads, kGlueThreads};
+  prepare(each_row, p, space);
+  if (is_causal(p)) differentiate(p, space, true);
+  if (!is_causal(p) || !p.top_left) differentiate(p, space, false);
+  if (p.keys.starts || Mask::of(p, p.queries.rows, p.keys.rows).seen_keys() < p.keys.rows)
+    clear_unseen_keys({tile_count(p.keys, p.batch, kGlueRows), kGlueThreads}, p);
+  narrow(each_row, p, space);
+}
+
+}  // namespace attention

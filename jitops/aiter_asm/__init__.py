@@ -1,0 +1,1 @@
+"""Attention on AITER's assembly, which a user embeds with `jitops build --aiter-asm`. Imports no torch."""
