@@ -56,12 +56,13 @@ def verify(problem):
 
 
 @pytest.mark.parametrize(("dtype", "sizes"), [(torch.bfloat16, (64, 64)), (torch.float16, (192, 128))])
-@pytest.mark.parametrize("rise", [-0.3, 0.02, 0.1, 0.3], ids="rise={}".format)
+@pytest.mark.parametrize("rise", [-0.4, 0.02, 0.1, 0.4], ids="rise={}".format)
 def test_scores_that_keep_rising_or_falling(device, dtype, sizes, rise):
     """A row's peak lags behind its maximum, and is raised at every step, at some or at none."""
-    problem = Problem(Case([(20, 300)], sizes=sizes, dtype=dtype, options={"softmax_scale": 0.125}), device)
+    problem = Problem(Case([(20, 160)], sizes=sizes, dtype=dtype, options={"softmax_scale": 0.125}), device)
     problem.q[..., 0] = 8
-    problem.k[..., 0] = rise * torch.arange(-150, 150, device=device)[:, None]
+    # Probabilities stay above 2^-126, below which GPUs make them 0.
+    problem.k[..., 0] = rise * torch.arange(-80, 80, device=device)[:, None]
     verify(problem)
 
 

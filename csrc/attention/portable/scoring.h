@@ -8,6 +8,7 @@ namespace attention::portable {
 
 inline constexpr float kInfinity = __builtin_huge_valf(), kLog2E = 1.44269504f;
 
+// On a GPU, results below 2^-126 become 0.
 JITOPS_DEVICE float power_of_two(float x) {
 #if defined(JITOPS_CUDA)
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

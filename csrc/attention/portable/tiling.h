@@ -29,7 +29,7 @@ inline constexpr int kSizeClass = kHeadQK / 64 - 1;
 #if defined(ATTENTION_MMA)
 
 using Staged = Element;
-inline constexpr int kTeamSize = 32, kStages = 2, kPadding = 8, kShortestStep = 16;
+inline constexpr int kTeamSize = 32, kStages = 2, kPadding = 8;
 inline constexpr bool kStagesHeldRows = true;
 // 255 registers cannot hold both gradients of 16 of the widest keys.
 inline constexpr bool kSplitsKeyGradients = kHeadQK == 256;
@@ -59,15 +59,25 @@ inline constexpr Shapes kShapes = {
     {{8, 16, 32, 1, true}, {4, 16, 32, 1, true}, {4, 16, 32, 1}},
     {{4, 16, 32, 1},       {4, 16, 16, 1},       {2, 16, 16, 1}}};
 #endif
+// Smaller tiles leave registers for the extras.
+inline constexpr Shapes kGeneralShapes = {
+    {{4, 16, 64, 3}, {4, 16, 32, 4}, {4, 16, 32, 3}},
+    {{4, 32, 32, 2}, {4, 16, 32, 2}, {4, 16, 32, 2}},
+    {{4, 16, 32, 2}, {4, 16, 32, 2}, {4, 16, 16, 2}},
+    {{4, 16, 32, 2}, kShapes[3][1],  kShapes[3][2]}};
 // clang-format on
+
+constexpr Shape shape_of(Pass pass, bool general) {
+  return (general ? kGeneralShapes : kShapes)[kSizeClass][int(pass)];
+}
 
 #elif defined(ATTENTION_MFMA)
 
 using Staged = Element;
-inline constexpr int kTeamSize = 64, kStages = 1, kPadding = 16, kShortestStep = 32;
+inline constexpr int kTeamSize = 64, kStages = 1, kPadding = 16;
 inline constexpr bool kStagesHeldRows = false, kSplitsKeyGradients = false;
 
-// The largest tiles that spill no registers. A step of 64 leaves gfx942's 64 KiB too few blocks.
+// Large tiles that spill no registers, chosen from the compiler's output. They have not been timed.
 inline constexpr int kSharedKiB = JITOPS_GFX == 0x950 ? 160 : 64, kLongStep = JITOPS_GFX == 0x950 ? 64 : 32;
 // clang-format off
 inline constexpr Shapes kShapes = {
@@ -77,31 +87,19 @@ inline constexpr Shapes kShapes = {
     {{4, 16, 32, 2},        {4, 16, 32, 2}, {4, 16, 32, 1}}};
 // clang-format on
 
+constexpr Shape shape_of(Pass pass, bool general) {
+  return general ? Shape{4, 16, 32, 1} : kShapes[kSizeClass][int(pass)];
+}
+
 #else
 
 using Staged = float;
 inline constexpr int kTeamSize = 1, kStages = 1, kPadding = 0, kSharedKiB = 48;
 inline constexpr bool kStagesHeldRows = false, kSplitsKeyGradients = false;
 
-#endif
+constexpr Shape shape_of(Pass, bool) { return {JITOPS_WAVE_SIZE, 1, 16, 1}; }
 
-constexpr Shape shape_of([[maybe_unused]] Pass pass, [[maybe_unused]] bool general) {
-#if defined(TUNE_FORWARD) && !defined(JITOPS_CPU)
-  if (general)
-    return pass == Pass::kForward       ? Shape{TUNE_FORWARD}
-           : pass == Pass::kGradQueries ? Shape{TUNE_QUERIES}
-                                        : Shape{TUNE_KEYS};
 #endif
-#if defined(ATTENTION_MMA) || defined(ATTENTION_MFMA)
-  const Shape fast = kShapes[kSizeClass][int(pass)];
-  if (!general) return fast;
-  // A small tile leaves registers for the extras, and compiles quickly.
-  const int sums = pass == Pass::kForward ? 0 : pass == Pass::kGradQueries ? kHeadQK : kHeadQK + kHeadV;
-  return {fast.teams < 4 ? fast.teams : 4, 16, sums <= 192 ? 32 : kShortestStep, 1};
-#else
-  return {JITOPS_WAVE_SIZE, 1, 16, 1};
-#endif
-}
 
 // What the backward needs to know of a query's whole row of scores.
 struct alignas(8) RowTotals {
