@@ -6,21 +6,35 @@ import pytest
 from jitops.cli import main, registry
 
 from support import CALL, NO_GPU, SOURCE, finish, on, wait_until
+from support.amd_code_rules import NATIVE_FP8, faults_of
 
 
 @pytest.mark.parametrize("arch", [on("hip", "gfx950")])
 def test_all_builds_every_variant_of_every_shipped_module(project, arch):
-    result = project.cli("build", "--all", "--arch", arch)
-    variants = sorted((d.name, str(dict(variant))) for d in registry.shipped() for variant in d.variants)
+    command = [sys.executable, "-m", "jitops", "build", "--all", "--arch", arch]
+    result = finish(project.start(command=command), timeout=1500)
+    shipped = [declaration for declaration in registry.shipped() if declaration.supports(arch)]
+    variants = sorted((d.name, str(dict(variant))) for d in shipped for variant in d.variants)
     records = project.listing()
     assert sorted((record["module"], str(record["variant"])) for record in records) == variants
     assert all(record["arch"] == arch and record["current"] for record in records)
     assert f"[{len(variants)}/{len(variants)}] built" in result.stdout
     again = project.cli("build", "--all", "--arch", arch)
     assert again.stdout.startswith(f"0 built, {len(variants)} up to date") and not again.compiled
+    for record in records:
+        assert not faults_of(record["path"], record["module"], record["variant"], arch), record
 
 
-@pytest.mark.parametrize("arch", [*(on("cuda", f"sm_{n}") for n in (80, 90, 100)), on("hip", "gfx942")])
+@pytest.mark.toolchain("hip")
+def test_a_sample_of_each_shipped_module_has_good_machine_code_for_gfx942():
+    for module in registry.shipped_modules():
+        if module._declaration.supports("gfx942"):
+            variant = next(v for v in module.variants if v.get("CODE") in (None, NATIVE_FP8["gfx942"]))
+            library = module.variant(**variant).build("gfx942")
+            assert not faults_of(library, module._declaration.name, variant, "gfx942"), library
+
+
+@pytest.mark.parametrize("arch", [on("cuda", f"sm_{n}") for n in (80, 90, 100)])
 def test_a_sample_of_each_shipped_module_builds_for_other_archs(arch):
     modules = registry.shipped_modules()
     assert modules

@@ -169,9 +169,9 @@ class Finished(subprocess.CompletedProcess):
         return self.answer, "built" if self.compiled else "hit"
 
 
-def finish(process, *, succeeds=True):
+def finish(process, *, succeeds=True, timeout=TIMEOUT):
     try:
-        stdout, stderr = process.communicate(timeout=TIMEOUT)
+        stdout, stderr = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert succeeds is None or (process.returncode == 0) == succeeds, stdout + stderr
