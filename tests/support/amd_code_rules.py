@@ -51,6 +51,8 @@ def _conversions(module, variant, arch):
     if code:
         # The instructions know the arch's own fp8 alone, and would give wrong codes for another type.
         yield "v_cvt_pk_fp8_f32", code == NATIVE_FP8[arch]
+    if module == "proj_rope" and "DTYPE" in variant:
+        yield "v_cvt_f32_fp8", code == NATIVE_FP8[arch]
     rounds_to_bf16 = variant.get("DTYPE") == "bfloat16" or module == "gdr" or variant == {"ROUNDING": "fma"}
     if arch == "gfx950" and rounds_to_bf16 and module != "quant":
         yield "v_cvt_pk_bf16_f32", True

@@ -25,13 +25,21 @@ JITOPS_DEVICE float to_float(float16 x) {
 }
 
 JITOPS_DEVICE float to_float(float8_e4m3fn x) {
+#if defined(__gfx950__)
+  return __builtin_amdgcn_cvt_f32_fp8(x.bits, 0);
+#else
   float magnitude = (x.bits & 0x7f) == 0x7f ? NAN : detail::Minifloat<3, 7>::decode(x.bits & 0x7f);
   return x.bits >> 7 ? -magnitude : magnitude;
+#endif
 }
 
 JITOPS_DEVICE float to_float(float8_e4m3fnuz x) {
+#if defined(__gfx942__)
+  return __builtin_amdgcn_cvt_f32_fp8(x.bits, 0);
+#else
   float magnitude = x.bits == 0x80 ? NAN : detail::Minifloat<3, 8>::decode(x.bits & 0x7f);
   return x.bits >> 7 ? -magnitude : magnitude;
+#endif
 }
 
 namespace detail {
