@@ -26,16 +26,20 @@ def run(arguments: argparse.Namespace) -> int:
     problems: list[str] = []
     everything = registry.installed(problems) if arguments.all else []
     recipes = [] if arguments.aiter_asm is None else _aiter_recipes(arguments.aiter_asm, archs)
-    for declaration in dict.fromkeys([*everything, *registry.named(arguments.modules)]):
+    declarations = dict.fromkeys([*everything, *registry.named(arguments.modules)])
+    # A module may have parts for some archs only, such as attention's for Hopper.
+    supported = {(d.name, arch) for d in declarations for arch in archs if d.supports(arch)}
+    for declaration in declarations:
         if declaration.takes_supplied_objects:
             if arguments.aiter_asm is None:
                 raise ValueError(f"{declaration.name} embeds AITER's assembly: pass --aiter-asm DIR")
             continue
         for arch in archs:
             # A named module that supports none of the archs is an error, which recipe() raises.
-            if declaration.supports(arch) or not (arguments.all or any(map(declaration.supports, archs))):
+            required = not (arguments.all or any((declaration.name, other) in supported for other in archs))
+            if declaration.supports(arch) or required:
                 recipes += [declaration.recipe(variant, arch) for variant in declaration.variants]
-            else:
+            elif (declaration.name, arch) not in supported:
                 messages.say(f"skipping {declaration.name}, which does not support {arch}")
 
     finished: list[builder.Target] = []

@@ -18,7 +18,7 @@ def test_all_builds_every_variant_of_every_shipped_module(project, arch):
     records = project.listing()
     assert sorted((record["module"], str(record["variant"])) for record in records) == variants
     assert all(record["arch"] == arch and record["current"] for record in records)
-    assert f"[{len(variants)}/{len(variants)}] built" in result.stdout
+    assert f"[{len(variants)}/{len(variants)}] built" in result.stdout and "skipping" not in result.stderr
     again = project.cli("build", "--all", "--arch", arch)
     assert again.stdout.startswith(f"0 built, {len(variants)} up to date") and not again.compiled
     for record in records:
@@ -36,7 +36,7 @@ def test_a_sample_of_each_shipped_module_has_good_machine_code_for_gfx942():
 
 @pytest.mark.parametrize("arch", [on("cuda", f"sm_{n}") for n in (80, 90, 100)])
 def test_a_sample_of_each_shipped_module_builds_for_other_archs(arch):
-    modules = registry.shipped_modules()
+    modules = [module for module in registry.shipped_modules() if module._declaration.supports(arch)]
     assert modules
     for module in modules:
         assert b"jitops_object_" in module.variant(**module.variants[0]).build(arch).read_bytes()
@@ -60,6 +60,20 @@ if __name__ == "__main__": raise SystemExit("ran as a script")
         ("hidden", "cpu_wave64"),
     ]
     assert result.stderr.count("compiling") == 1
+
+
+def test_a_module_is_skipped_only_where_none_of_its_parts_runs(project):
+    project.write(
+        "ops.py",
+        """
+import jitops
+parts = [jitops.Module("demo", ["op.cpp"], archs=[arch]) for arch in ("cpu", "sm_90")]
+""",
+    )
+    assert "skipping" not in project.cli("build", "ops.py", "--arch", "cpu").stderr
+    result = project.cli("build", "ops.py", "--arch", "cpu,cpu_wave64")
+    assert "skipping demo, which does not support cpu_wave64" in result.stderr
+    assert len(project.libraries()) == 1
 
 
 def test_a_file_in_a_package_may_import_relatively(project):

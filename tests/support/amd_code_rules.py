@@ -49,8 +49,8 @@ def _conversions(module, variant, arch):
     """Each instruction, and whether the library must have it or must not."""
     code = "float8_e4m3fn" if module == "proj_rope" else variant.get("CODE")
     if code:
-        # The instructions know the arch's own fp8 alone, and would give wrong codes for another type.
-        yield "v_cvt_pk_fp8_f32", code == NATIVE_FP8[arch]
+        # e4m3fn is made with gfx942's instruction too. Any other type would get wrong codes.
+        yield "v_cvt_pk_fp8_f32", code in (NATIVE_FP8[arch], "float8_e4m3fn")
     if module == "proj_rope" and "DTYPE" in variant:
         yield "v_cvt_f32_fp8", code == NATIVE_FP8[arch]
     rounds_to_bf16 = variant.get("DTYPE") == "bfloat16" or module == "gdr" or variant == {"ROUNDING": "fma"}
