@@ -67,12 +67,12 @@ def test_a_module_is_skipped_only_where_none_of_its_parts_runs(project):
         "ops.py",
         """
 import jitops
-parts = [jitops.Module("demo", ["op.cpp"], archs=[arch]) for arch in ("cpu", "sm_90")]
+parts = [jitops.Module("demo", ["op.cpp"], archs=[arch]) for arch in ("cpu_wave64", "sm_90")]
 """,
     )
-    assert "skipping" not in project.cli("build", "ops.py", "--arch", "cpu").stderr
+    assert "skipping" not in project.cli("build", "ops.py", "--arch", "cpu_wave64").stderr
     result = project.cli("build", "ops.py", "--arch", "cpu,cpu_wave64")
-    assert "skipping demo, which does not support cpu_wave64" in result.stderr
+    assert "skipping demo, which does not support cpu\n" in result.stderr
     assert len(project.libraries()) == 1
 
 
