@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from jitops import ToolchainError, devices
+from jitops import Error, ToolchainError, archs, devices
 from jitops.build import toolchains
 
 from support import Project
@@ -26,7 +26,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU that torch can use")
     config.addinivalue_line("markers", "toolchain(backend): needs that backend's compiler")
-    devices.send_host_tensors_to(config.getoption("--host-arch"))
+    config.addinivalue_line("markers", "emulated: runs a project's op on --host-arch's emulated GPU")
+    try:
+        devices.send_host_tensors_to(arch := config.getoption("--host-arch"))
+    except Error as error:
+        raise pytest.UsageError(f"--host-arch {arch} needs an emulator of that GPU: {error}") from None
     for name in ("JITOPS_NO_BUILD", "JITOPS_FALLBACK", "JITOPS_VERBOSE", "JITOPS_PREBUILT"):
         os.environ.pop(name, None)
     # The shipped ops are built once for all tests and workers, and never in the user's own cache by default.
@@ -34,6 +38,16 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="jitops-tests-")
         config.add_cleanup(cache.cleanup)
         os.environ["JITOPS_CACHE_DIR"] = cache.name
+
+
+def pytest_collection_modifyitems(config, items):
+    if archs.backend_of(config.getoption("--host-arch")) == "cpu":
+        return
+    for item in items:
+        # Such a test builds for archs that it names, mostly in child processes, which the emulator misses.
+        of_the_loader = "project" in item.fixturenames and item.path.parent.name not in ("ops", "csrc")
+        if of_the_loader and "device" not in item.fixturenames and not item.get_closest_marker("emulated"):
+            item.add_marker(pytest.mark.skip(reason="does not use the emulated GPU"))
 
 
 @pytest.fixture

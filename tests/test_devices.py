@@ -50,6 +50,7 @@ def test_a_driver_older_than_the_toolkit_is_named(project, tmp_path):
     assert "this machine runs 11" in project.run(code, env=two_gpus(tmp_path, 11080), succeeds=False).stderr
 
 
+@pytest.mark.emulated
 def test_two_amd_devices(request, project):
     arch = request.config.getoption("--host-arch")
     try:
