@@ -183,6 +183,18 @@ def test_the_widest_row_stride(device):
     check(problem)
 
 
+@pytest.mark.parametrize("axis", [0, 2], ids=["batch", "head"])
+@pytest.mark.parametrize(("stride", "kind"), [(2**30 - 2**19, "aiter"), (2**31, "portable")])
+def test_the_largest_extent(device, axis, stride, kind):
+    problem = problem_of(device, [(20, 40)] * 2, mask="causal", heads=(2, 2))
+    storage = problem.q.new_empty(stride + 2**17)  # most of which is never touched
+    for index, name in enumerate(("q", "k", "v", "grad_out")):
+        dense = getattr(problem, name)
+        strides = [stride if i == axis else step for i, step in enumerate(dense.stride())]
+        setattr(problem, name, storage.as_strided(dense.shape, strides, index * 2**15).copy_(dense))
+    check(problem, kind, kind)
+
+
 def test_compiled(device):
     problem = problem_of(device, [(40, 20), (17, 30)], "packed", "causal", heads=(2, 1))
     attend = torch.compile(lambda q, k, v, _: problem.forward(q, k, v), fullgraph=True, backend="aot_eager")
