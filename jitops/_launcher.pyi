@@ -33,3 +33,6 @@ def configure_guard(
 ) -> None: ...
 def is_plain(required: int, /, *tensors: object) -> bool:
     """Whether a call with these tensors may skip torch's dispatcher. Those after `required` may be None."""
+
+def is_plain_but_for_grad(required: int, /, *tensors: object) -> bool:
+    """The same, whether or not they require grad."""

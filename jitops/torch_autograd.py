@@ -1,7 +1,7 @@
 """An op's autograd kernel. A gradient is either computed or refused, never dropped."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,11 +16,13 @@ class Autograd:
         self._signature = signature
         self._backward: Callable[..., Any] | None = None
         self._setup_context: Callable[..., None] | None = None
+        self.is_possible = signature.result_count > 0 and not signature.mutated
+        self._record = self.recording(self._below_autograd)
 
     def register(
         self, backward: Callable[..., Any], *, setup_context: Callable[..., None] | None = None
     ) -> None:
-        if self._signature.mutated or not self._signature.result_count:
+        if not self.is_possible:
             raise TypeError(
                 f"{self._signature.name} can have no backward: it must return tensors, and mutate none"
             )
@@ -32,7 +34,7 @@ class Autograd:
         if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
             raise NotImplementedError(f"{signature.name} has no forward-mode derivative")
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-            return self._below_autograd(arguments)
+            return self._below_autograd(*arguments)
         if signature.mutated:
             # As torch's own out= functions do.
             name = next(
@@ -46,16 +48,20 @@ class Autograd:
             raise NotImplementedError(
                 f"{signature.name} is differentiable by torch.autograd, but not under torch.func"
             )
-        return self._function.apply(*arguments) if signature.result_count else self._below_autograd(arguments)
+        return (self._record if self.is_possible else self._below_autograd)(*arguments)
 
-    def _below_autograd(self, arguments: tuple[Any, ...]) -> Any:
+    def _below_autograd(self, *arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return self._overload(*arguments)
 
-    @cached_property
-    def _function(self) -> type[torch.autograd.Function]:
+    def recording(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        """`compute`, with the op's backward in the graph."""
+        function = cache(lambda: self._function(compute))  # made on first use, since that slows an import
+        return lambda *arguments: function().apply(*arguments)
+
+    def _function(self, compute: Callable[..., Any]) -> type[torch.autograd.Function]:
         def forward(context: Any, *arguments: Any) -> Any:
-            results = self._below_autograd(arguments)
+            results = compute(*arguments)
             if self._setup_context:
                 self._setup_context(context, arguments, results)
             return results

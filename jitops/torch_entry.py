@@ -16,6 +16,7 @@ from jitops.errors import UnusableTensorError  # noqa: F401  (used in _TEMPLATE)
 from jitops.library import GivenUp  # noqa: F401  (used in _TEMPLATE)
 from jitops.native import launcher
 from jitops.stubs import StubSignature
+from jitops.torch_autograd import Autograd
 
 Function = Callable[..., Any]
 
@@ -32,6 +33,7 @@ launcher.configure_guard(
     vars(forward_ad),
 )
 _is_compiling, _is_plain = torch.compiler.is_dynamo_compiling, launcher.is_plain
+_is_plain_but_for_grad = launcher.is_plain_but_for_grad
 
 _SCALAR_TYPES: dict[type, tuple[type, ...]] = {
     bool: (numbers.Integral, torch.SymBool),
@@ -41,7 +43,7 @@ _SCALAR_TYPES: dict[type, tuple[type, ...]] = {
 
 # Its own names start with two underscores, to stay clear of the stub's parameters.
 _TEMPLATE = """
-def enclose(__overload, __dispatch, __stub, __variant, __exports, __fallback):
+def enclose(__overload, __dispatch, __record, __stub, __variant, __exports, __fallback):
     def __run({arguments}):
         __export = __exports[{variant}]
         {results} = __stub({arguments})
@@ -60,6 +62,8 @@ def enclose(__overload, __dispatch, __stub, __variant, __exports, __fallback):
                 return __run({arguments})
             except UnusableTensorError:
                 pass
+        elif __record and _is_plain_but_for_grad({guarded}):
+            return __record({arguments})
         return __dispatch({arguments})
 
     return {name}, __run
@@ -73,6 +77,7 @@ def compile_entry(
     variant: Function | None,
     exports: Mapping[object, Function],
     fallback: Function | None,
+    autograd: Autograd,
 ) -> tuple[Function, Function]:
     """The function for users, and the kernel that it or the dispatcher runs."""
     names, arguments = signature.names, ", ".join(signature.names)
@@ -91,8 +96,11 @@ def compile_entry(
     # torch.compile looks a function's globals up in its module, so they must be this module's own.
     defined: dict[str, Any] = {}
     exec(compile(source, f"<jitops.op {stub.__name__}>", "exec"), globals(), defined)
+    # Autograd calls the entry again with grad mode off, and that call is plain.
+    record = autograd.recording(lambda *arguments: entry(*arguments)) if autograd.is_possible else None
+    entry: Function
     entry, run = defined["enclose"](
-        overload, partial(_dispatch, overload, signature), stub, variant, exports, fallback
+        overload, partial(_dispatch, overload, signature), record, stub, variant, exports, fallback
     )
     # Not functools.wraps: whoever follows __wrapped__ would call the stub, which computes nothing.
     for attribute in ("__defaults__", "__module__", "__qualname__", "__doc__", "__annotations__"):

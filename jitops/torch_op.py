@@ -67,8 +67,8 @@ def op(
         overload = _define(
             library, name or (stub.__name__ if shipped else f"{stub.__module__}.{stub.__name__}"), signature
         )
-        entry, run = compile_entry(stub, signature, overload, variant, exports, fallback)
         autograd = Autograd(overload, signature)
+        entry, run = compile_entry(stub, signature, overload, variant, exports, fallback, autograd)
         library.impl(overload, run, "CompositeExplicitAutograd")
         library.impl(overload, _meta_kernel(stub, signature, overload), "Meta")
         library.impl(overload, autograd.kernel, "Autograd")

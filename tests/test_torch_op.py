@@ -112,7 +112,8 @@ def test_transforms_modes_and_unusual_tensors_take_the_dispatcher():
 
     with Spy():
         scale(x, 2.0)
-    assert seen == [scale.overload]
+        scale(x.requires_grad_(), 2.0)
+    assert seen == [scale.overload] * 2
 
 
 @pytest.mark.parametrize("call", [scale_into, scale_into.overload], ids=["direct", "dispatcher"])
@@ -126,8 +127,10 @@ def test_writing_a_saved_tensor_is_noticed_by_autograd(call):
 
 def test_gradients_are_computed_or_refused(device):
     x = torch.nn.Parameter(torch.ones(4, device=device))
-    for function in (scale, torch.compile(scale, fullgraph=True)):
+    for function in (scale, scale.overload, torch.compile(scale, fullgraph=True)):
         assert torch.autograd.grad(function(x, 3.0).sum(), x)[0].tolist() == [3] * 4
+    negated = scale(torch._neg_view(x), 3.0)
+    assert negated.tolist() == torch.autograd.grad(negated.sum(), x)[0].tolist() == [-3] * 4
     with pytest.raises(NotImplementedError, match="affine has no backward"):
         affine(x).sum().backward()
     with pytest.raises(RuntimeError, match="has no backward, but its x requires grad"):

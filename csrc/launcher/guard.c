@@ -23,14 +23,14 @@ PyObject* configure_guard(PyObject* module, PyObject* arguments) {
 }
 
 // Returns 1 if it does, 0 if not, or -1 with an exception set.
-static int needs_dispatcher(PyObject* const* tensors, Py_ssize_t count, Py_ssize_t required) {
+static int needs_dispatcher(PyObject* const* tensors, Py_ssize_t count, Py_ssize_t required, int for_grad) {
   int needed = 0;
   for (Py_ssize_t i = 0, probes = PyTuple_Size(torch.probes); i < probes && !needed; ++i)
     needed = take_truth(PyObject_CallNoArgs(PyTuple_GetItem(torch.probes, i)));
   if (needed) return needed;
   PyObject* dual_level = PyDict_GetItem(torch.forward_ad, torch.dual_level_name);
   if (!dual_level || PyLong_AsLong(dual_level) >= 0) return 1;
-  int recording = take_truth(PyObject_CallNoArgs(torch.is_grad_enabled));
+  int recording = for_grad ? take_truth(PyObject_CallNoArgs(torch.is_grad_enabled)) : 0;
   if (recording < 0) return -1;
   for (Py_ssize_t i = 0; i < count && !needed; ++i) {
     PyObject *tensor = tensors[i], *type = (PyObject*)Py_TYPE(tensor);
@@ -41,7 +41,16 @@ static int needs_dispatcher(PyObject* const* tensors, Py_ssize_t count, Py_ssize
   return needed;
 }
 
-PyObject* is_plain(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-  int needed = count ? needs_dispatcher(arguments + 1, count - 1, PyLong_AsSsize_t(arguments[0])) : 1;
+static PyObject* skips_dispatcher(PyObject* const* arguments, Py_ssize_t count, int for_grad) {
+  int needed =
+      count ? needs_dispatcher(arguments + 1, count - 1, PyLong_AsSsize_t(arguments[0]), for_grad) : 1;
   return needed < 0 ? NULL : PyBool_FromLong(!needed);
+}
+
+PyObject* is_plain(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
+  return skips_dispatcher(arguments, count, 1);
+}
+
+PyObject* is_plain_but_for_grad(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
+  return skips_dispatcher(arguments, count, 0);
 }

@@ -38,6 +38,7 @@ PyObject* make_export(PyObject* module, PyObject* arguments);
 // guard.c
 PyObject* configure_guard(PyObject* module, PyObject* arguments);
 PyObject* is_plain(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
+PyObject* is_plain_but_for_grad(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
 
 // Takes the reference that a call returned. Gives its truth, or -1 with an exception set.
 static inline int take_truth(PyObject* answer) {
