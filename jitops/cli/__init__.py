@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -93,6 +94,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    # torch says this on import where NumPy is absent, which no command needs.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     try:
         status: int = import_module(f"jitops.cli.{arguments.command}").run(arguments)
         sys.stdout.flush()

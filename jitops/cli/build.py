@@ -10,12 +10,19 @@ from jitops.build import builder, messages
 from jitops.build.entry import Entry
 from jitops.build.recipe import Recipe
 from jitops.cli import registry
+from jitops.errors import ToolchainError
 
 
 def _aiter_recipes(hsa: str, archs: list[str]) -> list[Recipe]:
     if not (served := [arch for arch in archs if arch in catalogue.ARCHS]):
         raise ValueError(f"--aiter-asm is for {' and '.join(catalogue.ARCHS)}, not {', '.join(archs)}")
     return [recipe for arch in served for recipe in folder.recipes(os.path.expanduser(hsa), arch)]
+
+
+def _fault(target: builder.Target) -> tuple[object, ...]:
+    """One fault usually fails each variant in the same way, and a toolchain's fails each module too."""
+    module = None if isinstance(target.outcome, ToolchainError) else target.recipe.module
+    return module, target.recipe.arch, type(target.outcome)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     def report(target: builder.Target) -> None:
         finished.append(target)
+        if isinstance(target.outcome, ToolchainError):
+            return  # it fails every library of the arch at once, and is said once below
         if target.attempts or not isinstance(target.outcome, Entry):
             verb = "built" if isinstance(target.outcome, Entry) else "FAILED"
             elapsed = time.monotonic() - started
@@ -53,8 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     targets = builder.build(recipes, jobs=arguments.jobs, on_done=report)
     failed = [target for target in targets if not isinstance(target.outcome, Entry)]
-    # One fault usually fails each variant in the same way.
-    for target in {(t.recipe.module, t.recipe.arch, type(t.outcome)): t for t in failed}.values():
+    for target in {_fault(target): target for target in failed}.values():
         messages.say(f"error: {target.outcome}")
     built = sum(target.attempts > 0 for target in targets if target not in failed)
     cached = len(targets) - len(failed) - built

@@ -71,7 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(
         f"Checking on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'} ({arch})"
     )
-    print(_ROW.format("OP", "DTYPE", "CACHE", "BUILD + RUN", "ERROR", "").rstrip())
+    print("Each miss compiles a library, which takes seconds, and is cached for later calls.")
+    print(_ROW.format("OP", "DTYPE", "CACHE", "BUILD + RUN", "ERROR", "").rstrip(), flush=True)
     os.environ.pop("JITOPS_FALLBACK", None)  # it would have the reference checked against itself
     results = [
         _check(module, sample, device)

@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     caches = lookup.all_caches()
     items = [item for cache in caches for item in inventory.items(cache) if not names or item.module in names]
     records = [_record(item, freshness) for item in items if not item.foreign]
+    for name in sorted(names - {item.module for item in items}):
+        messages.say(f"no cache has a module called {name}")
     if foreign := len(items) - len(records):
         messages.say(f"not shown: {tables.entries_text(foreign)} in another version's format")
     if arguments.json:

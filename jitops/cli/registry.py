@@ -112,9 +112,7 @@ def named(arguments: Sequence[str]) -> list[Declaration]:
     for argument in arguments:
         if is_file_name(argument):
             found += in_file(argument)
-        elif matches := [
-            declaration for declaration in declared if declaration.name == check_module_name(argument)
-        ]:
+        elif matches := [declaration for declaration in declared if declaration.name == argument]:
             found += matches
         else:
             names = ", ".join(sorted({declaration.name for declaration in declared}))

@@ -9,6 +9,7 @@ from jitops.build.inputs import Inputs
 from jitops.build.recipe import Recipe
 from jitops.cli import registry
 from jitops.cli.freshness import Freshness
+from jitops.errors import Error
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -23,10 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
             _explain_from_manifests(argument, recorded, freshness)
             continue
         declarations = registry.named([argument])
-        for declaration in declarations:
-            for arch in dict.fromkeys(archs):
-                if not declaration.supports(arch) and any(other.supports(arch) for other in declarations):
-                    continue
+        for arch in dict.fromkeys(archs):
+            # A module may have parts for some archs only, so no one part can say what the whole supports.
+            if not (parts := [declaration for declaration in declarations if declaration.supports(arch)]):
+                raise Error(f"{argument} does not support {arch}: pass its arch with --arch")
+            for declaration in parts:
                 for variant in declaration.variants:
                     _explain(declaration.recipe(variant, arch), entries, freshness)
     return 0

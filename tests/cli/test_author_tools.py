@@ -65,12 +65,16 @@ def test_check_reports_a_miss_then_a_hit(project, device):
     assert " miss " in first and " miss " not in second and second.endswith(" 0 failed\n")
 
 
+def test_check_is_quiet_about_a_missing_numpy(project):
+    project.write("numpy.py", "raise ModuleNotFoundError('no numpy')")
+    assert "Failed to initialize NumPy" in project.run("import torch").stderr
+    assert "NumPy" not in project.cli("check", "nothing", succeeds=False).stderr
+
+
 def test_check_fails_on_a_wrong_result_and_ignores_the_fallback(project):
     code = """
 import jitops.ops.rmsnorm as ops, jitops.reference.rmsnorm as reference
 from jitops.cli import main
-
-from support import NO_GPU
 ops.rms_norm = lambda *arguments: reference.rms_norm(*arguments) * 1.05
 print(main(["check", "rmsnorm", "--device", "cpu"]))
 """

@@ -111,6 +111,8 @@ def test_entry_points_add_other_packages_modules(project):
         (["build", "--arch", "cpu"], "or pass --all"),
         (["build", "--all", "--arch", "gxf950"], "'gxf950' is not an arch"),
         (["build", "nothing", "--arch", "cpu"], "no module is called 'nothing': pass one of .*rmsnorm"),
+        (["build", "src/op.cu", "--arch", "cpu"], "or the FILE.py that declares it"),
+        (["why", "attention_aiter", "--arch", "cpu"], "does not support cpu: pass its arch"),
         (["build", "absent.py", "--arch", "cpu"], "there is no file absent.py"),
         (["build", "empty.py", "--arch", "cpu"], "declares no jitops.Module"),
         (["build", "raises.py", "--arch", "cpu"], "raises.py:2: ZeroDivisionError"),
@@ -129,6 +131,12 @@ def test_bad_requests_are_explained(project, monkeypatch, capsys, arguments, mes
     monkeypatch.chdir(project.root)
     assert main(arguments) != 0
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_a_missing_compiler_is_said_once_for_all_modules(project):
+    result = project.cli("build", "--all", "--arch", "gfx950", env={"ROCM_PATH": "/nowhere"}, succeeds=False)
+    [summary], [error] = result.stdout.splitlines(), result.stderr.splitlines()
+    assert summary.startswith("0 built, 0 up to date") and "set ROCM_PATH" in error
 
 
 def test_no_gpu_and_no_arch(project):

@@ -101,3 +101,8 @@ def test_clean_leaves_what_jitops_did_not_make(project, tmp_path):
 def test_an_absent_cache_is_empty_and_stays_absent(project):
     assert project.listing() == [] and "Removed 0 entries" in project.cli("clean").stdout
     assert not project.cache.exists()
+
+
+def test_list_says_when_a_name_matches_nothing(project):
+    project.run()
+    assert project.cli("list", "demo", "dmeo").stderr == "jitops: no cache has a module called dmeo\n"
