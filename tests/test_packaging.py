@@ -10,11 +10,11 @@ from support import REPOSITORY, Project
 
 def test_the_wheel_runs_the_main_job(tmp_path):
     source = Project(tmp_path / "source", tmp_path / "cache")
-    for name in ("jitops", "csrc"):
+    for name in ("jitops", "csrc", "docs", "tests", "tools"):
         shutil.copytree(
             REPOSITORY / name, source.root / name, ignore=shutil.ignore_patterns("*.so", "__pycache__")
         )
-    for name in ("pyproject.toml", "setup.py", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
         shutil.copy(REPOSITORY / name, source.root)
     commit = source.commit()
 
@@ -24,7 +24,10 @@ def test_the_wheel_runs_the_main_job(tmp_path):
         return next((tmp_path / kind).iterdir())
 
     subprocess.run(["tar", "xf", build("sdist", source.root)], cwd=tmp_path, check=True)
-    wheel = build("wheel", next(tmp_path.glob("jitops-*")))
+    sdist = next(tmp_path.glob("jitops-*"))
+    for_tests = source.git("ls-files", "docs", "tests", "tools").splitlines()
+    assert not [file for file in for_tests if not (sdist / file).exists()]
+    wheel = build("wheel", sdist)
     assert "-cp310-abi3-" in wheel.name
     zipfile.ZipFile(wheel).extractall(site := tmp_path / "site-packages")
     for package in ("jitops", "csrc"):
