@@ -3,6 +3,7 @@ import sys
 from importlib import import_module
 
 from jitops import ops
+from jitops.cli import registry
 
 from support import REPOSITORY
 
@@ -19,10 +20,30 @@ def test_the_guide_works_from_an_empty_folder(project):
     )
 
 
+def test_the_readmes_examples_work_as_pasted(project):
+    readme = (REPOSITORY / "README.md").read_text()
+    project.write("scale.cu", *re.findall(r"```cpp\n(.*?)```", readme, re.DOTALL))
+    code = "".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
+    project.run(code + "assert y.shape == (4096, 8192) and x.tolist() == [2] * 1000")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((\w[\w./-]*)", page.read_text()):
-            assert target == "https" or (page.parent / target).exists(), f"{page.name} links to {target}"
+        prose = re.sub(r"`[^`\n]+`", "", page.read_text())
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([^)]*))?\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {path}#{anchor}"
+
+
+def test_the_shipped_modules_are_listed():
+    section = (REPOSITORY / "docs/cli.md").read_text().partition("## Shipped modules")[2].partition("##")[0]
+    assert all(f"`{declaration.name}`" in section for declaration in registry.shipped())
 
 
 def test_each_familys_public_names_are_at_the_top_level():
