@@ -34,6 +34,8 @@ launcher.configure_guard(
 )
 _is_compiling, _is_plain = torch.compiler.is_dynamo_compiling, launcher.is_plain
 _is_plain_but_for_grad = launcher.is_plain_but_for_grad
+_AUTOGRAD = torch._C._dispatch_key_parse("AutogradFunctionality")
+_AUTOCASTS = ("AutocastCPU", "AutocastCUDA")
 
 _SCALAR_TYPES: dict[type, tuple[type, ...]] = {
     bool: (numbers.Integral, torch.SymBool),
@@ -62,7 +64,7 @@ def enclose(__overload, __dispatch, __record, __stub, __variant, __exports, __fa
                 return __run({arguments})
             except UnusableTensorError:
                 pass
-        elif __record and _is_plain_but_for_grad({guarded}):
+        elif __record and _is_plain_but_for_grad({guarded}) and _autograd_comes_first(__overload):
             return __record({arguments})
         return __dispatch({arguments})
 
@@ -106,6 +108,17 @@ def compile_entry(
     for attribute in ("__defaults__", "__module__", "__qualname__", "__doc__", "__annotations__"):
         setattr(entry, attribute, getattr(stub, attribute))
     return entry, run
+
+
+def _autograd_comes_first(overload: torch._ops.OpOverload) -> bool:
+    """Whether the dispatcher would go straight to the op's autograd kernel."""
+    # Inference mode and the inside of another op's kernel exclude autograd, whatever grad mode says.
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+        return False
+    return not (
+        torch._C._is_any_autocast_enabled()
+        and any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in _AUTOCASTS)
+    )
 
 
 def _without_grad(function: Function, *arguments: Any) -> Any:

@@ -143,6 +143,25 @@ def test_gradients_are_computed_or_refused(device):
         assert out.tolist() == [2] * 4
 
 
+@pytest.mark.parametrize("excluded", [torch.inference_mode, torch._C._AutoDispatchBelowAutograd])
+def test_nothing_is_recorded_where_torch_excludes_autograd(excluded):
+    x = torch.nn.Parameter(torch.ones(4))
+    with excluded(), torch.enable_grad():
+        results = [x * 3, scale.overload(x, 3.0), scale(x, 3.0)]
+    assert [(result.tolist(), result.requires_grad) for result in results] == [([3] * 4, False)] * 3
+
+
+def test_a_recorded_call_obeys_the_ops_autocast_rule():
+    @jitops.op(kernels, export="scale")
+    def scale_in_float32(x: Tensor, factor: float) -> Tensor:
+        return torch.empty_like(x)
+
+    torch.library.register_autocast(scale_in_float32.overload, "cpu", torch.float32)
+    with torch.autocast("cpu"):
+        result = scale_in_float32(torch.ones(4, dtype=torch.bfloat16, requires_grad=True), 3.0)
+    assert (result.dtype, result.tolist(), result.requires_grad) == (torch.float32, [3] * 4, True)
+
+
 def test_a_scalar_result_is_not_baked_into_a_graph():
     compiled = torch.compile(lambda x: x * stride(x, 0), backend="aot_eager")
     assert [compiled(torch.ones(12)[::step])[0] for step in (2, 3)] == [2, 3]
