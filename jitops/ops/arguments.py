@@ -1,6 +1,8 @@
 """Checks for entry points that look at an argument before their op does."""
 
-from torch import Tensor
+import numbers
+
+from torch import SymInt, Tensor
 
 
 def given(name: str, tensor: Tensor | None) -> Tensor:
@@ -8,6 +10,11 @@ def given(name: str, tensor: Tensor | None) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor)}")
     return tensor
+
+
+def check_integer(name: str, value: object) -> None:
+    if not isinstance(value, (int, SymInt, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, not {type(value)}")
 
 
 def width_of(name: str, tensor: Tensor) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from jitops.ops.arguments import given
+from jitops.ops.arguments import check_integer, given
 from jitops.ops.attention_bwd import gradients
 from jitops.ops.attention_call import Call, with_adjacent_features
 from jitops.ops.attention_fwd import attention_forward, attention_forward_out, new_lse_and_scratch
@@ -239,6 +239,7 @@ def _refuse_unimplemented(probabilities: bool, rounding: int, sinks: Tensor | No
         raise ValueError(f"how_v3_bf16_cvt must be 0 or 1, not {rounding!r}")
     if sinks is not None:
         raise NotImplementedError("attention has no sinks: sink_ptr must be None")
+    check_integer("num_splits", splits)
     if splits > 1:
         raise NotImplementedError("attention does not split keys: num_splits must be 0 or 1")
     if splits < 0:
@@ -277,6 +278,9 @@ def _packed_bias(
     """The bias with a batch entry for each sequence, as the kernels take it, and the rows gathered."""
     if bias is None:
         return None, None
+    for name, longest in (("max_seqlen_q", longest_q), ("max_seqlen_k", longest_k)):
+        if not isinstance(longest, Tensor):
+            check_integer(name, longest)
     shape, total = given("bias", bias).shape, given("q", q).shape[0]
     has_rows = (bias.ndim == 2 and shape[0] == total) or (bias.ndim == 4 and shape[2] >= longest_q)
     if not has_rows or shape[-1] < longest_k:
@@ -376,6 +380,12 @@ def _backward(
         if tensor is not None:
             like = given(name[1:], like)
             _check_output(name, tensor, like, like.shape)
+    # The export does not see dk and dv when torch sums their parts.
+    if into[1] is not None and into[1] is into[2] and into[1].numel():
+        raise ValueError("dk overlaps dv")
+    given("softmax_lse", lse)
+    if grad_lse is not None:
+        given("dlse", grad_lse)
     out, grad_out = _rows("out", out, call.q.ndim), _rows("dout", grad_out, call.q.ndim)
     dq, dk, dv, grad_bias = gradients(
         call, out, lse, grad_out, grad_lse, with_bias=dbias is not None, into=into

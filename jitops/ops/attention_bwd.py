@@ -101,7 +101,8 @@ def _destination(like: Tensor, parts: int, into: Tensor | None) -> Tensor:
 
 def _result(written: Tensor, parts: int, into: Tensor | None) -> Tensor:
     if parts > 1:
-        written = written.unflatten(-2, (written.shape[-2] // parts, parts)).sum(-2)
+        # Unless it is told the dtype, a GPU's autocast makes a sum float32.
+        written = written.unflatten(-2, (written.shape[-2] // parts, parts)).sum(-2, dtype=written.dtype)
     return written if into is None or into is written else into.copy_(written)
 
 

@@ -111,11 +111,14 @@ def _backward(
     if torch.is_grad_enabled():
         raise NotImplementedError("attention has no second derivative: create_graph must be False")
     out, lse, *tensors = context.saved_tensors
+    # The dispatcher would turn the latter, which sgn's backward gives, into zeros with a last stride of 0.
+    if grad_out is None or (not torch.compiler.is_compiling() and grad_out._is_zerotensor()):
+        grad_out = torch.zeros_like(out)
     *grad_qkv, grad_bias = attention_bwd.gradients(
         Call(*tensors, *context.options),
         out,
         lse,
-        torch.zeros_like(out) if grad_out is None else grad_out,
+        grad_out,
         grad_lse,
         with_bias=context.needs_input_grad[_BIAS],
     )

@@ -182,7 +182,8 @@ def _first_match(
     forced: str | None,
 ) -> Module | Assembly:
     needs = Need(sum(need.value for need, flag in zip(Need, flags, strict=True) if flag))
-    found = devices.named(device)
+    # For a meta tensor any library will do, since its export hands the call to the dispatcher.
+    found = devices.named("cpu" if device.type == "meta" else device)
     for row in sorted(TABLE[direction], key=lambda row: row.kind != forced):
         if library := row.library(found, macro_text(dtype), head_qk, head_v, needs):
             return library

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from jitops.ops.arguments import given
+from jitops.ops.arguments import check_integer, given
 from jitops.ops.declarations import FLOAT_DTYPES
 from jitops.ops.declarations.proj_rope import mxfp8_kernels
 from jitops.reference import mxfp8 as reference
@@ -18,6 +18,7 @@ _DTYPES = tuple(getattr(torch, name) for name in FLOAT_DTYPES)
 
 
 def _shape_of_scales(name: str, tensor: Tensor, dim: int) -> list[int]:
+    check_integer("dim", dim)
     shape = list(tensor.shape)
     if not -len(shape) <= dim < len(shape):
         raise ValueError(f"{name} has shape {shape}, and so no dimension {dim}")

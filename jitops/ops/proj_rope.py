@@ -218,7 +218,7 @@ def gemm_proj_rope_mxfp8(
     if _is_hopper(x.device):
         results = project(x, w, cos, sin, w_out_in, return_intermediates, ROUNDINGS.index(rounding))
         return ProjectionWithIntermediates(*results) if return_intermediates else Projection(*results[:4])
-    with torch.autocast(x.device.type, enabled=False):
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         product = x @ (w.T if w_out_in else w)
     post_gemm = product.view(x.shape[0], product.shape[1] // HEAD_DIM, HEAD_DIM)
     return _after_product(post_gemm, cos, sin, rounding, return_intermediates)

@@ -421,6 +421,7 @@ def bad_calls(device):
             "softmax_lse has shape": lambda: backward(lse=lse.mT),
             "dlse has shape": lambda: backward(dlse=lse[0]),
             "dk has shape": lambda: backward(dk=q),
+            "dk overlaps dv": lambda: backward(**dict.fromkeys(("dk", "dv"), torch.empty_like(k))),
             "dq overlaps dout": lambda: backward(dq=out),
             "dbias is given, but bias is not": lambda: backward(dbias=lse),
             "needs a dropout_seed": lambda: backward(dropout_p=0.1),
@@ -446,6 +447,12 @@ def bad_calls(device):
             "window_size must hold integers": lambda: attend(window_size=(1.5, 0)),
             "softmax_lse must be float32": lambda: backward(lse=lse.half()),
             "dv must be torch.bfloat16": lambda: backward(dv=k.float()),
+            "softmax_lse must be a torch.Tensor": lambda: backward(lse=None),
+            "dlse must be a torch.Tensor": lambda: backward(dlse=0.0),
+            "num_splits must be an integer": lambda: attend(num_splits=None),
+            "max_seqlen_q must be an integer": lambda: jitops.flash_attn_varlen_func(
+                q[0], k[0], k[0], offsets, offsets, None, 3, bias=q.new_zeros(5, 3)
+            ),
             "softmax_scale must be a number": lambda: attend(softmax_scale="1"),
         },
     )

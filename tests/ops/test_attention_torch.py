@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import jitops
 from jitops.ops import attention_bwd, attention_fwd
@@ -33,6 +34,31 @@ def test_opcheck(device):
             # The forward's check has traced it already, without comparing its unused scratch memory.
             checks = "test_schema", "test_faketensor"
             torch.library.opcheck(attention_bwd.attention_backward.overload, backward, test_utils=checks)
+
+
+def test_meta_tensors_give_shapes():
+    qkv = qkv_of(20, "cpu").detach().to("meta").requires_grad_()
+    out, lse = jitops.flash_attn_func(*qkv.split([2, 1, 1], 2), return_lse=True)
+    out.sum().backward()
+    assert out.is_meta and (out.shape, lse.shape, qkv.grad.shape) == ((2, 20, 2, 32), (2, 2, 20), qkv.shape)
+
+
+def test_a_gpus_autocast_does_not_widen_summed_gradients():
+    # torch.autocast would switch itself off where there is no GPU.
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with FakeTensorMode():
+            q, k = (torch.empty(1, 20, heads, 32, dtype=BF16, device="cuda") for heads in (4, 1))
+            out, lse = jitops.flash_attn_func(q, k, k, return_lse=True)
+            assert [x.dtype for x in jitops.flash_attn_backward(out, q, k, k, out, lse)] == [BF16] * 3
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+def test_an_upstream_gradient_with_no_memory(device):
+    qkv = qkv_of(20, device)
+    jitops.flash_attn_func(qkv, qkv, qkv).sgn().sum().backward()
+    assert not qkv.grad.any()
 
 
 def batch_and_packed(qkv, offsets, bias):

@@ -115,6 +115,7 @@ CODES, SCALES = torch.zeros(2, 64).to(torch.float8_e4m3fn), torch.zeros(2, 2).by
         ("quantize", [torch.zeros(())], ValueError, "no dimension -1"),
         ("quantize", [torch.zeros(32).double()], TypeError, "input must be bfloat16, float16 or float32"),
         ("quantize", [None], TypeError, "input must be a torch.Tensor"),
+        ("quantize", [torch.zeros(32), 0.0], TypeError, "dim must be an integer"),
         ("dequantize", [CODES.view(torch.float8_e4m3fnuz), SCALES], TypeError, "codes must be float8_e4m3fn"),
         ("dequantize", [CODES, SCALES.float()], TypeError, "scales must be uint8"),
         ("dequantize", [CODES, SCALES[:1]], ValueError, r"scales has shape \[1, 2\], but must have \[2, 2\]"),

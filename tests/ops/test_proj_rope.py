@@ -224,12 +224,14 @@ def test_the_result_unpacks_and_is_indexed_by_name(extra):
 
 @pytest.mark.parametrize("inputs", ["bf16", "mxfp8"])
 def test_compiles_whole(inputs, where):
+    key = "out_scales_col" if torch.__version__ >= "2.11" else 3  # 2.9's compiler sees only a plain tuple
+
     def project(x, w, cos, sin):
         scales = None, None
         if inputs == "mxfp8":
             (x, w), scales = zip(jitops.quantize_mxfp8(x), jitops.quantize_mxfp8(w), strict=True)
         result = jitops.gemm_proj_rope_mxfp8(x, w, cos, sin, *scales, return_intermediates=inputs == "bf16")
-        return result, result["out_scales_col"], result[0]
+        return result, result[key], result[0]
 
     torch.compiler.reset()
     compiled = torch.compile(project, fullgraph=True, backend="aot_eager" if where == "cpu" else "inductor")
@@ -245,6 +247,13 @@ def test_autocast_changes_nothing(where):
     with torch.autocast(where, torch.float16):
         actual = jitops.gemm_proj_rope_mxfp8(*arguments)
     assert_same_bytes(actual, jitops.gemm_proj_rope_mxfp8(*arguments))
+
+
+def test_meta_tensors_give_shapes():
+    arguments = problem(128, 64, 1, "cpu")
+    actual = jitops.gemm_proj_rope_mxfp8(*(x.to("meta") for x in arguments))
+    expected = jitops.gemm_proj_rope_mxfp8(*arguments)
+    assert [(x.is_meta, x.shape, x.dtype) for x in actual] == [(True, x.shape, x.dtype) for x in expected]
 
 
 def test_a_parameter_is_accepted_but_gets_no_gradient(where):
