@@ -72,10 +72,11 @@ def test_logits_and_gradients(device, models, mode, padded):
         assert_as_accurate(exact[name], stock[name], ours[name], name)
 
 
-def test_generation_from_a_padded_batch(device, models):
+@pytest.mark.parametrize("padding", [0, PADDING])
+def test_generation(device, models, padding):
     tokens = torch.randint(200, (2, LENGTH), device=device)
     mask = torch.ones_like(tokens)
-    mask[0, :PADDING] = 0
+    mask[0, :padding] = 0
     options = {
         "min_new_tokens": 4,
         "max_new_tokens": 4,
