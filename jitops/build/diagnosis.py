@@ -71,6 +71,10 @@ def explain(workspace: Workspace, raw_log: str, cache: str) -> Error:
         for line in lines[first : first + _SHOWN_LINES]
         if not line.startswith((ninja.EXIT_STATUS, "ninja: b"))
     ]
+    if recipe.backend == "cpu" and any("<<<" in line for line in shown):
+        shown.append(
+            "The cpu archs have no <<<...>>>: jitops::launch, in <jitops/gpu.h>, works on every arch."
+        )
     return BuildError("\n".join([f"cannot build {recipe}:", *(shown or lines)]) + see_log)
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, are_deterministic_algorithms_enabled
 
 from jitops.ops.attention_call import Call, batch_of, shortened_offset_words, with_adjacent_features
 from jitops.ops.attention_table import choose, padded_sizes
@@ -117,6 +117,8 @@ def gradients(
     into: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of q, k, v and, in float32, of the bias."""
+    if are_deterministic_algorithms_enabled():
+        call = call._replace(deterministic=True)
     q, k, v, bias = call.q, call.k, call.v, call.bias
     parts = (1, *[_parts_per_key_head(q, k)] * 2)
     written = [_destination(*each) for each in zip((q, k, v), parts, into, strict=True)]

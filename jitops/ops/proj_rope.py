@@ -1,5 +1,6 @@
 """The Q up-projection of DeepSeek-style attention: a product, RoPE, and MXFP8 along rows and columns."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -80,11 +81,11 @@ def _epilogue_in_torch(*arguments: Any) -> None:
     _fill(outputs, [*results, post_rope])
 
 
-def _rounding_of(*arguments: Any) -> str:
-    return str(ROUNDINGS[arguments[-1]])
+def _variant_of(kind: str) -> Callable[..., tuple[str, str]]:
+    return lambda *arguments: (kind, ROUNDINGS[arguments[-1]])
 
 
-@op(epilogue_kernels, name="rope_mxfp8", variant=_rounding_of, fallback=_epilogue_in_torch)
+@op(epilogue_kernels, name="rope_mxfp8", variant=_variant_of("portable"), fallback=_epilogue_in_torch)
 def epilogue(
     post_gemm: Tensor, cos: Tensor, sin: Tensor, intermediates: bool, rounding: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -101,7 +102,7 @@ def _project_in_torch(*arguments: Any) -> None:
     _fill(outputs, list(results))
 
 
-@op(hopper_kernels, name="gemm_proj_rope_mxfp8", variant=_rounding_of, fallback=_project_in_torch)
+@op(hopper_kernels, name="gemm_proj_rope_mxfp8", variant=_variant_of("hopper"), fallback=_project_in_torch)
 def project(
     x: Tensor, w: Tensor, cos: Tensor, sin: Tensor, w_out_in: bool, intermediates: bool, rounding: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:

@@ -34,6 +34,14 @@ def test_a_compile_error_names_file_and_line_each_time(project, arch):
     assert module.build(arch).exists()
 
 
+def test_a_launch_in_chevrons_on_the_cpu_points_to_the_portable_one(project):
+    source = project.write(
+        "chevrons.cu", "__global__ void kernel() {}\nvoid start() { kernel<<<1, 1>>>(); }\n"
+    )
+    with pytest.raises(jitops.BuildError, match="jitops::launch"):
+        jitops.Module("chevrons", [source]).build("cpu")
+
+
 def test_link_errors_and_missing_headers_are_named(project):
     project.set_answer("({ int absent(); absent(); })")
     with pytest.raises(jitops.BuildError, match=r"undefined (reference|symbol).*absent"):

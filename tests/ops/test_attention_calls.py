@@ -188,6 +188,24 @@ def test_a_deterministic_backward_repeats_its_bits(device, kind, sizes, causal):
         assert all(torch.equal(first[name], other[name]) for other in others for name in first)
 
 
+@pytest.mark.parametrize("demanded", [False, True])
+def test_torchs_deterministic_mode_overrides_the_argument(demanded):
+    q, lse, traced = torch.randn(1, 8, 1, 64, dtype=torch.bfloat16), torch.zeros(1, 1, 8), []
+
+    def note_flags(graph, _):
+        traced.extend(node.args[-1] for node in graph.graph.nodes if "attention_backward" in str(node.target))
+        return graph
+
+    torch.compiler.reset()
+    torch.set_deterministic_debug_mode("error" if demanded else "default")
+    try:
+        backward = torch.compile(jitops.flash_attn_backward, backend=note_flags, fullgraph=True)
+        backward(q, q, q, q, q, lse, deterministic=False)
+    finally:
+        torch.set_deterministic_debug_mode("default")
+    assert traced == [demanded]
+
+
 @each_kind
 @pytest.mark.parametrize("mode", ["lengths", "packed", "padded"])
 def test_garbage_offsets_stay_in_bounds(device, kind, mode):

@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 from dataclasses import dataclass, field
+from unittest import mock
 
 import pytest
 import torch
 
 import jitops
-from jitops.ops import attention_table
+from jitops.ops import attention_bwd, attention_table
 from jitops.reference.attention_dropout import keeps
 
 NAN = float("nan")
@@ -30,7 +31,9 @@ def poisoned_allocations():
     """torch.empty and its like give NaN, or the largest integer."""
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        # The switch that poisons would also keep deterministic=False from being tested.
+        with mock.patch.object(attention_bwd, "are_deterministic_algorithms_enabled", lambda: False):
+            yield
     finally:
         torch._C._set_deterministic_algorithms(False)
 

@@ -9,7 +9,7 @@ epilogue_kernels = Module(
     "proj_rope",
     sources=[f"{CSRC}/proj_rope/portable.cpp"],
     code_objects=[f"{CSRC}/proj_rope/portable.cu"],
-    variants={"ROUNDING": ROUNDINGS},
+    variants={"KERNELS": ["portable"], "ROUNDING": ROUNDINGS},
 )
 
 hopper_kernels = Module(
@@ -18,7 +18,7 @@ hopper_kernels = Module(
     code_objects=[f"{CSRC}/proj_rope/hopper.cu"],
     link_flags=["-ldl"],
     archs=["sm_90"],
-    variants={"ROUNDING": ROUNDINGS},
+    variants={"KERNELS": ["hopper"], "ROUNDING": ROUNDINGS},
 )
 
 mxfp8_kernels = Module(
