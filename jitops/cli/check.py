@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(
         f"Checking on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'} ({arch})"
     )
-    print("Each miss compiles a library, which takes seconds, and is cached for later calls.")
+    print("A library that is not in the cache yet takes seconds to compile.")
     print(_ROW.format("OP", "DTYPE", "CACHE", "BUILD + RUN", "ERROR", "").rstrip(), flush=True)
     os.environ.pop("JITOPS_FALLBACK", None)  # it would have the reference checked against itself
     results = [
