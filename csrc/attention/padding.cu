@@ -17,11 +17,6 @@ JITOPS_DEVICE bool is_padding(const Sequences& sequences, int batch, int entry, 
   return row < span.start || row >= span.start + span.length;
 }
 
-template <class Type>
-JITOPS_DEVICE Type* address(const Rows<Type>& rows, int entry, int row, int64_t head) {
-  return rows.data + entry * rows.batch_stride + row * rows.row_stride + head * rows.head_stride;
-}
-
 struct alignas(16) Group {
   Element elements[8];
 };
@@ -32,13 +27,13 @@ JITOPS_DEVICE void fill_row(const PaddedTensor& tensor, bool aligned, int entry,
   const int groups = tensor.width / 8;
   for (int i = thread; i < tensor.heads * groups; i += threads) {
     const int head = i / groups, group = i % groups;
-    Element* first = address(tensor.rows, entry, row, head) + group * 8;
+    Element* first = tensor.rows.at(row, entry, head) + group * 8;
     if (aligned)
       *reinterpret_cast<Group*>(first) = {};
     else
       for (int j = 0; j < 8; ++j) first[j] = {};
     if (tensor.lse.data && group == 0)
-      *address(tensor.lse, entry, row, head) = jitops::bit_cast<float>(0xff800000u);  // -inf
+      *tensor.lse.at(row, entry, head) = jitops::bit_cast<float>(0xff800000u);  // -inf
   }
 }
 

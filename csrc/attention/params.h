@@ -10,6 +10,7 @@ using Element = jitops::DTYPE;
 inline constexpr int kHeadQK = HEAD_QK, kHeadV = HEAD_V;
 // No tensor has as many rows and no window is wider, so a sum of three positions fits an int.
 inline constexpr int kUnbounded = 1 << 29;
+inline constexpr float kLog2E = 1.44269504f;
 
 // [batch, row, head, feature], with adjacent features. Strides are in elements, and 0 for a size of 1.
 // Packed sequences have a batch stride of 0.
@@ -17,6 +18,10 @@ template <class Type>
 struct Rows {
   Type* data;  // null for an absent tensor
   int64_t batch_stride, row_stride, head_stride;
+
+  constexpr Type* at(int64_t row, int64_t batch = 0, int64_t head = 0) const {
+    return data + batch * batch_stride + row * row_stride + head * head_stride;
+  }
 };
 
 // [batch, head, query, key]. Rows and columns count from the start of their sequence.

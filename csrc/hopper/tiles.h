@@ -88,12 +88,6 @@ struct Fragment {
   }
 };
 
-JITOPS_DEVICE float approximate_exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
 // A Fragment rounded to 16 bits, which can be the left factor of a product.
 template <class Element, int Columns>
 struct NarrowFragment {

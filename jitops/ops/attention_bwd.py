@@ -31,11 +31,11 @@ def _in_torch(scratch: Tensor, *arguments: Any) -> None:
 
 
 def _library(*arguments: Any) -> Any:
-    grad_q, grad_k, grad_v, _, grad_out, grad_lse, out, _ = arguments[:8]
+    grad_q, grad_k, grad_v, _, grad_out, _, out, _ = arguments[:8]
     call = Call(*arguments[8:])
     if _forwards_in_torch and _variant_on_device(call) in _forwards_in_torch:
         return _in_torch
-    return choose("backward", call, (grad_q, grad_k, grad_v, grad_out, out), grad_lse is not None)
+    return choose("backward", call, (grad_q, grad_k, grad_v, grad_out, out))
 
 
 @op(

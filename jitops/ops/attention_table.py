@@ -30,7 +30,6 @@ class Need(enum.Flag):
     EXTRAS = enum.auto()  # bias, ALiBi, soft cap or dropout
     UNALIGNED = enum.auto()  # a row that starts off a multiple of 16 bytes
     NONPOSITIVE_SCALE = enum.auto()
-    GRAD_LSE = enum.auto()
     DETERMINISTIC = enum.auto()
     ANY_STRIDES = enum.auto()  # a layout or a size that AITER's assembly cannot address
 
@@ -117,9 +116,7 @@ _choices: dict[tuple[Any, ...], Module | Assembly] = {}
 _watch: _Watch | None = None  # not per thread, since autograd has threads of its own
 
 
-def choose(
-    direction: str, call: Call, others: Sequence[Tensor] = (), grad_lse: bool = False
-) -> Module | Assembly:
+def choose(direction: str, call: Call, others: Sequence[Tensor] = ()) -> Module | Assembly:
     """The library for a call. `others` are the tensors of rows that it has besides q, k and v."""
     q, k, v, query_offsets, key_offsets, query_starts, key_starts, bias, slopes, _ = call[:10]
     scale, left, right, top_left, soft_cap, dropout, deterministic = call[10:]
@@ -138,7 +135,6 @@ def choose(
         bias is not None or slopes is not None or soft_cap != 0 or dropout != 0,
         not _are_aligned((q, k, v, *others)),
         not scale >= _SMALLEST_SCALE,
-        grad_lse,
         deterministic and direction == "backward",
     )
     device = devices.of(devices.HOST, 0) if q.is_cpu else q.device

@@ -47,16 +47,16 @@ extern "C" __global__ __launch_bounds__(kGlueThreads) void prepare(BackwardParam
   visit_queries(p, space, [&](Features f) {
     float dot = 0;
     if (f.has_place) {
-      const auto out = to_float(jitops::load<kWidth>(row_of(p.out, f.row, f.b, f.head) + f.feature));
-      const auto grad = to_float(jitops::load<kWidth>(row_of(p.grad_out, f.row, f.b, f.head) + f.feature));
+      const auto out = to_float(jitops::load<kWidth>(p.out.at(f.row, f.b, f.head) + f.feature));
+      const auto grad = to_float(jitops::load<kWidth>(p.grad_out.at(f.row, f.b, f.head) + f.feature));
       JITOPS_UNROLL
       for (int i = 0; i < kWidth; ++i) dot += out[i] * grad[i];
       jitops::store(space.grad_q_sums + f.at * kHeadQK + f.feature, jitops::Packed<float, kWidth>{});
     }
     dot = jitops::wave_reduce(dot, jitops::Sum(), kLanes);
     if (!f.has_place || f.feature) return;
-    const float lse = *row_of(p.lse, f.row, f.b, f.head);
-    if (p.grad_lse.data) dot -= *row_of(p.grad_lse, f.row, f.b, f.head);
+    const float lse = *p.lse.at(f.row, f.b, f.head);
+    if (p.grad_lse.data) dot -= *p.grad_lse.at(f.row, f.b, f.head);
     // A row that sees nothing gets probabilities of exp(-inf), and not of exp(inf) or NaN.
     const bool is_blind = lse == -INFINITY;
     space.lse[f.at] = is_blind ? INFINITY : lse;
@@ -69,7 +69,7 @@ extern "C" __global__ __launch_bounds__(kGlueThreads) void narrow_grad_q(Backwar
     if (!f.exists) return;
     jitops::Vector<float, kWidth> sums{};
     if (f.has_place) sums = to_float(jitops::load<kWidth>(space.grad_q_sums + f.at * kHeadQK + f.feature));
-    jitops::store(row_of(p.grad_q, f.row, f.b, f.head) + f.feature, jitops::from_float<Element>(sums));
+    jitops::store(p.grad_q.at(f.row, f.b, f.head) + f.feature, jitops::from_float<Element>(sums));
   });
 }
 

@@ -25,5 +25,5 @@ extern "C" __global__ __launch_bounds__(kGlueThreads) void clear_blind_queries(F
   const int count = within(tile.mask.blind_queries() - skipped, kGlueRows);
   clear_rows(p.out, tile.sequence, first, count, p.heads);
   for (int i = threadIdx.x; i < count * p.heads; i += kGlueThreads)
-    *row_of(p.lse, first + i % count, tile.sequence, i / count) = -INFINITY;
+    *p.lse.at(first + i % count, tile.sequence, i / count) = -INFINITY;
 }

@@ -27,7 +27,7 @@ struct Tile {
 JITOPS_DEVICE void clear_rows(Rows<Element> rows, int b, int first, int count, int heads) {
   constexpr int kWidth = jitops::kVectorWidth<Element>, kVectors = kHeadV / kWidth;
   for (int i = threadIdx.x; i < count * heads * kVectors; i += kGlueThreads) {
-    Element* row = row_of(rows, first + i / kVectors / heads, b, i / kVectors % heads);
+    Element* row = rows.at(first + i / kVectors / heads, b, i / kVectors % heads);
     jitops::store(row + i % kVectors * kWidth, jitops::Packed<Element>{});
   }
 }

@@ -21,7 +21,7 @@ void differentiate(const BackwardParams& p, const Workspace& space, bool diagona
   set_strides(p, p.grad_v, p.heads, kHeadV, a.grad_v_batch, a.grad_v_row, a.grad_v_head);
   a.grad_q_sums = space.grad_q_sums, a.lse = space.lse, a.delta = space.delta;
   a.lse_head = p.queries.rows * sizeof(float);
-  a.log2e = 1.44269504f;
+  a.log2e = kLog2E;
   a.k_tile = object.tile * a.k_row.value;
   if (object.packed) {
     float* spare = space.delta + space.rows;
@@ -30,9 +30,9 @@ void differentiate(const BackwardParams& p, const Workspace& space, bool diagona
   }
   const Piece piece = Mask::of(p, p.queries.rows, p.keys.rows).key_piece(diagonal);
   if (!piece.keys) return;
-  a.q = row_of(p.q, piece.query), a.grad_out = row_of(p.grad_out, piece.query);
-  a.k = row_of(p.k, piece.key), a.grad_k = row_of(p.grad_k, piece.key);
-  a.v = row_of(p.v, piece.key), a.grad_v = row_of(p.grad_v, piece.key);
+  a.q = p.q.at(piece.query), a.grad_out = p.grad_out.at(piece.query);
+  a.k = p.k.at(piece.key), a.grad_k = p.grad_k.at(piece.key);
+  a.v = p.v.at(piece.key), a.grad_v = p.grad_v.at(piece.key);
   a.queries = piece.queries, a.keys = piece.keys;
   launch(object, {blocks_for(piece.keys, object.tile, diagonal), p.heads, p.batch}, a);
 }

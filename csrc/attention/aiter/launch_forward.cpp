@@ -26,7 +26,7 @@ void attend(const ForwardParams& p, bool diagonal) {
   }
   const Piece piece = Mask::of(p, p.queries.rows, p.keys.rows).query_piece(diagonal);
   if (!piece.queries) return;
-  a.q = row_of(p.q, piece.query), a.out = row_of(p.out, piece.query), a.lse = row_of(p.lse, piece.query);
+  a.q = p.q.at(piece.query), a.out = p.out.at(piece.query), a.lse = p.lse.at(piece.query);
   a.queries = piece.queries, a.keys = piece.keys;
   const int64_t blocks = blocks_for(piece.queries, object.tile, diagonal && !object.heads_first);
   using jitops::Extent;

@@ -55,12 +55,8 @@ template <class Arguments>
 void launch(const Object& object, jitops::Extent grid, Arguments arguments) {
   static void* handles[JITOPS_MAX_DEVICES][kObjectCount];
   JitopsCall* call = jitops::detail::current_call();
-  void** cached = &handles[call->device][&object - kObjects];
-  void* handle = __atomic_load_n(cached, __ATOMIC_ACQUIRE);
-  if (!handle) {
-    jitops::detail::raise_unless_ok(call->host->find_kernel(call, object.name, object.symbol, &handle));
-    __atomic_store_n(cached, handle, __ATOMIC_RELEASE);
-  }
+  void* handle =
+      jitops::detail::find_once(handles[call->device][&object - kObjects], object.name, object.symbol);
   const JitopsLaunch described = jitops::detail::to_abi({grid, object.threads});
   jitops::detail::raise_unless_ok(
       call->host->launch_packed(call, handle, &described, &arguments, sizeof arguments));

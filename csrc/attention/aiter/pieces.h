@@ -15,11 +15,6 @@ struct Piece {
 
 constexpr int within(int value, int high) { return value < 0 ? 0 : value > high ? high : value; }
 
-template <class Type>
-constexpr Type* row_of(Rows<Type> rows, int64_t row, int64_t b = 0, int64_t head = 0) {
-  return rows.data + b * rows.batch_stride + row * rows.row_stride + head * rows.head_stride;
-}
-
 constexpr bool is_causal(const Problem& p) { return p.right == 0; }
 
 // One sequence, in which query i sees the keys up to i + shift.

@@ -256,7 +256,7 @@ class Consumer {
     const float scale = plan_.problem.scale * kLog2E;
     JITOPS_UNROLL
     for (int i = 0; i < scores.kCount; ++i)
-      scores[i] = approximate_exp2(
+      scores[i] = jitops::approximate_exp2(
           fmaf(scores[i], scale, -jitops::load<2>(statistics.lse + scores.column(i & ~3))[i % 2]));
   }
 

@@ -13,8 +13,7 @@ constexpr int kChunk = jitops::kVectorWidth<Element>;
 // Heads count fastest, as they usually lie in memory.
 struct Place {
   int batch, head;
-  int first_query, row, rows;
-  int queries;
+  int row, rows;
   QueryBlock* block;
 
   JITOPS_DEVICE Place(const Problem& p, Scratch scratch) {
@@ -22,17 +21,15 @@ struct Place {
     head = blockIdx.x % p.heads;
     batch = sequence_of_tile<kBlockQueries>(p.queries, p.batch, index);
     const Span span = span_of(p.queries, batch);
-    first_query = (index - first_tile<kBlockQueries>(p.queries, batch)) * kBlockQueries;
+    const int first_query = (index - first_tile<kBlockQueries>(p.queries, batch)) * kBlockQueries;
     row = span.start + first_query;
-    queries = span.length;
-    rows = first_query < 0 ? 0 : min(queries - first_query, kBlockQueries);
+    rows = first_query < 0 ? 0 : min(span.length - first_query, kBlockQueries);
     block = scratch.blocks + int64_t(head) * scratch.blocks_per_head + index;
   }
 
   template <class Type>
   JITOPS_DEVICE Type* in(const Rows<Type>& tensor, int offset) const {
-    return tensor.data + batch * tensor.batch_stride + (row + offset) * tensor.row_stride +
-           head * tensor.head_stride;
+    return tensor.at(row + offset, batch, head);
   }
 };
 

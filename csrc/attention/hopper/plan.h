@@ -6,7 +6,6 @@
 
 namespace attention {
 
-inline constexpr float kLog2E = 1.44269504089f;
 // All that a block may have. Each kernel fills a multiprocessor anyway.
 inline constexpr int kSharedBytes = 227 * 1024;
 

@@ -40,9 +40,7 @@ JITOPS_DEVICE int claim(uint32_t* taken) {
 
 template <class Type>
 JITOPS_DEVICE hopper::GlobalRows<Type> rows_at(const Rows<Type>& tensor, hopper::RowsAt at, int columns = 1) {
-  return {tensor.data + at.batch * tensor.batch_stride + at.head * tensor.head_stride +
-              at.row * tensor.row_stride,
-          tensor.row_stride, at.count, columns};
+  return {tensor.at(at.row, at.batch, at.head), tensor.row_stride, at.count, columns};
 }
 
 // The blocks of `Rows` rows that hold a range.

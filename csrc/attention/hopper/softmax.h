@@ -34,7 +34,7 @@ class OnlineSoftmax {
         // Each row decides for itself, so that its bits do not depend on its neighbours.
         const float highest = across_row(peak[row], jitops::Max());
         const float base = highest - base_[row] > kSlack ? highest : base_[row];
-        correction[row] = hopper::approximate_exp2(base_[row] - base);
+        correction[row] = jitops::approximate_exp2(base_[row] - base);
         sum_[row] *= correction[row];
         base_[row] = base;
       }
@@ -83,7 +83,7 @@ class OnlineSoftmax {
     RowPair sum{-0.f, -0.f};
     JITOPS_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
-      scores[i] = hopper::approximate_exp2(fmaf(scores[i], scale_, -base_[scores.half(i)]));
+      scores[i] = jitops::approximate_exp2(fmaf(scores[i], scale_, -base_[scores.half(i)]));
       sum[scores.half(i)] += scores[i];
     }
     return sum;

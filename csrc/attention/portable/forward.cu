@@ -47,7 +47,7 @@ class RunningSoftmax {
     repeat<kLaneRows>([&](int r) {
       const float old = peak_[r];
       peak_[r] = fmaxf(old, across_row(highest[r], jitops::Max()) * scoring_.unit());
-      factor[r] = power_of_two((old - finite_peak(r)) * kLog2E);
+      factor[r] = jitops::approximate_exp2((old - finite_peak(r)) * kLog2E);
       sum_[r] *= factor[r];
     });
     out.each([&](float& x, int r, int) { x *= factor[r]; });

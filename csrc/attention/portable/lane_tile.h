@@ -8,7 +8,7 @@ namespace attention::portable {
 // Floats that a team's lanes have between them: each lane, some columns of some rows.
 template <int LaneRows, int LaneColumns>
 struct LaneTile {
-  static constexpr int kLaneRows = LaneRows, kLaneColumns = LaneColumns;
+  static constexpr int kLaneRows = LaneRows;
   float values[LaneRows][LaneColumns];
 
   JITOPS_DEVICE float& operator()(int r, int c) { return values[r][c]; }

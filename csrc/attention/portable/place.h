@@ -69,9 +69,7 @@ struct Place {
  private:
   template <class Type>
   JITOPS_DEVICE Matrix<Type> matrix(const Rows<Type>& tensor, Span span, int of_head, int width) const {
-    const int64_t offset =
-        batch * tensor.batch_stride + span.start * tensor.row_stride + of_head * tensor.head_stride;
-    return {tensor.data + offset, tensor.row_stride, span.length, width};
+    return {tensor.at(span.start, batch, of_head), tensor.row_stride, span.length, width};
   }
 };
 

@@ -6,19 +6,7 @@
 
 namespace attention::portable {
 
-inline constexpr float kInfinity = __builtin_huge_valf(), kLog2E = 1.44269504f;
-
-// On a GPU, results below 2^-126 become 0.
-JITOPS_DEVICE float power_of_two(float x) {
-#if defined(JITOPS_CUDA)
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#elif defined(JITOPS_HIP)
-  return __builtin_amdgcn_exp2f(x);
-#else
-  return exp2f(x);
-#endif
-}
+inline constexpr float kInfinity = __builtin_huge_valf();
 
 // For one head of queries. `first` is always the first streamed row of the tile's step.
 //
@@ -44,7 +32,8 @@ class Scoring {
   // weight(score, offset(x)) is exp(score * unit() - x).
   static JITOPS_DEVICE float offset(float x) { return T::kGeneral ? -x : -x * kLog2E; }
   JITOPS_DEVICE float weight(float score, float offset) const {
-    return power_of_two(T::kGeneral ? (score + offset) * kLog2E : fmaf(score, scale_ * kLog2E, offset));
+    return jitops::approximate_exp2(T::kGeneral ? (score + offset) * kLog2E
+                                                : fmaf(score, scale_ * kLog2E, offset));
   }
 
   // Turns dot products into scores, of -inf where they are masked. Returns the soft cap's derivatives.

@@ -43,12 +43,23 @@ JITOPS_DEVICE float rsqrt(float x) {
 #endif
 }
 
+// Within a few units in the last place. On a GPU, results below 2^-126 become 0.
+JITOPS_DEVICE float approximate_exp2(float x) {
+#if defined(JITOPS_CUDA)
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#elif defined(JITOPS_HIP)
+  return __builtin_amdgcn_exp2f(x);
+#else
+  return exp2f(x);
+#endif
+}
+
 // Within a few units in the last place, more for exp of a large magnitude, and without subnormal results.
 JITOPS_DEVICE float approximate_exp(float x) {
 #if defined(JITOPS_CUDA)
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
-  return result;
+  return approximate_exp2(x * 1.44269504f);
 #elif defined(JITOPS_HIP)
   return __expf(x);
 #else

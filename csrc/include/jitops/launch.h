@@ -44,6 +44,17 @@ inline JitopsLaunch to_abi(const Launch& launch) {
 
 inline void raise_unless_ok(int status) { JITOPS_DETAIL_REQUIRE(status, !status, current_call()->message); }
 
+// A kernel's handle on the call's device, kept in `kept`.
+inline void* find_once(void*& kept, const char* object, const char* symbol) {
+  void* handle = __atomic_load_n(&kept, __ATOMIC_ACQUIRE);
+  if (!handle) {
+    JitopsCall* call = current_call();
+    raise_unless_ok(call->host->find_kernel(call, object, symbol, &handle));
+    __atomic_store_n(&kept, handle, __ATOMIC_RELEASE);
+  }
+  return handle;
+}
+
 }  // namespace detail
 
 #if defined(JITOPS_CPU) || defined(__CUDACC__) || defined(__HIP__)
@@ -86,11 +97,7 @@ class Kernel {
   void operator()(const Launch& launch, Parameters... arguments) {
     if (detail::is_empty(launch)) return;
     JitopsCall* call = detail::current_call();
-    void* handle = __atomic_load_n(&handles_[call->device], __ATOMIC_ACQUIRE);
-    if (!handle) {
-      detail::raise_unless_ok(call->host->find_kernel(call, object_, symbol_, &handle));
-      __atomic_store_n(&handles_[call->device], handle, __ATOMIC_RELEASE);
-    }
+    void* handle = detail::find_once(handles_[call->device], object_, symbol_);
 #if defined(JITOPS_CPU)
     jitops::launch(reinterpret_cast<void (*)(Parameters...)>(handle), launch, arguments...);
 #else

@@ -16,7 +16,6 @@ hopper_kernels = Module(
     "proj_rope",
     sources=[f"{CSRC}/proj_rope/hopper.cpp"],
     code_objects=[f"{CSRC}/proj_rope/hopper.cu"],
-    link_flags=["-ldl"],
     archs=["sm_90"],
     variants={"KERNELS": ["hopper"], "ROUNDING": ROUNDINGS},
 )
