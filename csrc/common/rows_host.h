@@ -3,12 +3,19 @@
 
 #include <jitops/launch.h>
 
+#include <initializer_list>
+
 #include "rows.h"
 
 namespace rows {
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// Not a reference to an array, whose length gcc 8 cannot deduce from a list of mixed integer types.
+using Sizes = std::initializer_list<int64_t>;
+
+inline jitops::Shape shape_of(Sizes sizes) { return {sizes.begin(), int(sizes.size())}; }
 
 inline void check_shape(const char* name, jitops::Tensor tensor, jitops::Tensor input) {
   JITOPS_CHECK(tensor.shape() == input.shape(), name, " has shape ", tensor.shape(), ", but input has ",

@@ -22,9 +22,9 @@ Plan narrow{{"update", "update_narrow"}, Narrow::kBlocksPerHead};
 Plan wide{{"update", "update_wide"}, Wide::kBlocksPerHead};
 Plan strided{{"update", "update_strided"}, Narrow::kBlocksPerHead};
 
-template <class Element, int Rank>
-void check_tensor(const char* name, Tensor tensor, const char* meaning, const int64_t (&sizes)[Rank]) {
-  const jitops::Shape expected{sizes, Rank};
+template <class Element>
+void check_tensor(const char* name, Tensor tensor, const char* meaning, rows::Sizes sizes) {
+  const jitops::Shape expected = rows::shape_of(sizes);
   JITOPS_CHECK(tensor.shape() == expected, name, " has shape ", tensor.shape(), ", but must be ", meaning,
                " = ", expected);
   rows::check_dtype<Element>(name, tensor);

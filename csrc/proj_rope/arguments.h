@@ -10,9 +10,9 @@ using jitops::bfloat16;
 using jitops::MutTensor;
 using jitops::Tensor;
 
-template <class Element, int Rank>
-Element* aligned(const char* name, Tensor tensor, const int64_t (&sizes)[Rank]) {
-  Element* data = mxfp8::dense<Element>(name, tensor, {sizes, Rank});
+template <class Element>
+Element* aligned(const char* name, Tensor tensor, rows::Sizes sizes) {
+  Element* data = mxfp8::dense<Element>(name, tensor, rows::shape_of(sizes));
   JITOPS_CHECK(mxfp8::is_aligned(data) || !tensor.numel(), name, " must start at a multiple of 16 bytes");
   return data;
 }

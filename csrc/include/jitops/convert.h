@@ -4,6 +4,10 @@
 #include <jitops/detail/minifloat.h>
 #include <jitops/vector.h>
 
+// sm_89 has the fp8 conversions only from PTX 8.1, which came with CUDA 12.1.
+#define JITOPS_DETAIL_PTX_FP8 \
+  (JITOPS_SM >= 90 || (JITOPS_SM == 89 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201))
+
 namespace jitops {
 
 JITOPS_DEVICE float to_float(float x) { return x; }
@@ -56,7 +60,7 @@ JITOPS_DEVICE float widen(Packed<bfloat16, Width> narrow, int i) {
   return bit_cast<float>(i % 2 ? word & 0xffff0000 : word << 16);
 }
 
-#if JITOPS_SM >= 89
+#if JITOPS_DETAIL_PTX_FP8
 // Neighbours share the conversion.
 template <int Width>
 JITOPS_DEVICE float widen(Packed<float8_e4m3fn, Width> narrow, int i) {
@@ -132,7 +136,7 @@ JITOPS_DEVICE Packed<Type, 2> native_fp8_pair(float a, float b, float limit) {
 
 template <>
 JITOPS_DEVICE Packed<float8_e4m3fn, 2> narrow_pair(float a, float b) {
-#if JITOPS_SM >= 89
+#if JITOPS_DETAIL_PTX_FP8
   uint16_t pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(b), "f"(a));
   return bit_cast<Packed<float8_e4m3fn, 2>>(pair);
