@@ -6,6 +6,7 @@ def configure(
     launch_error: type[Exception],
     unusable_tensor: type[Exception],
     export_array: Callable[[Any], tuple[object, int] | tuple[object, int, int]],
+    unpickled_self: Callable[[Callable[..., Any], tuple[Any, ...]], object],
     /,
 ) -> None: ...
 def open_library(path: bytes, backend: str, driver: int, ordinal: int, synchronous: bool, /) -> object:
@@ -19,9 +20,13 @@ def make_export(
     name: str,
     parameter_names: tuple[str, ...],
     resolve: Callable[[int, int], tuple[object, str, Callable[[int], int] | None]],
+    again: tuple[Callable[..., Any], tuple[Any, ...]] | None = None,
     /,
 ) -> Callable[..., Any]:
-    """`resolve` is called once per DLPack device, and gives its library, arch and stream override."""
+    """`resolve` is called once per DLPack device, and gives its library, arch and stream override.
+
+    `again` is a picklable function and its arguments, which give the export again when it is unpickled.
+    """
 
 def configure_guard(
     tensor_type: type,

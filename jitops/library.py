@@ -55,7 +55,8 @@ class Library:
 
         label = f"{self._declaration.name}.{name}"
         resolve = partial(_untraced, self._resolve, name, stub, has_fallback)
-        return launcher.make_export(label, name, stub.parameter_names if stub else (), resolve)
+        again = (_export_again, (self._declaration, self._variant, name, stub, has_fallback))
+        return launcher.make_export(label, name, stub.parameter_names if stub else (), resolve, again)
 
     def load_if_cached(self, device: "Device") -> bool:
         """Whether a cache has the library. If so it is now loaded, and cleaning cannot take it away."""
@@ -108,6 +109,12 @@ class Library:
             handle, self._paths[device.arch] = loading.load(recipe, device, self._paths.get(device.arch))
             self._bindings[device_type, index] = (handle, device.arch, device.current_stream)
         return self._bindings[device_type, index]
+
+
+def _export_again(
+    declaration: Declaration, variant: Variant, name: str, stub: Stub | None, has_fallback: bool
+) -> Callable[..., Any]:
+    return Library(declaration, variant).export(name, stub, has_fallback=has_fallback)
 
 
 def _untraced(function: Callable[..., Binding], *arguments: object) -> Binding:

@@ -1,5 +1,8 @@
 """The launcher extension, ready for use. Building does not need it, so only calls import this."""
 
+from collections.abc import Callable
+from typing import Any
+
 from jitops import arrays, errors
 
 try:
@@ -10,6 +13,19 @@ except ImportError as error:
         "or leave the checkout to use an installed jitops."
     ) from error
 
-launcher.configure(errors.Error, errors.LaunchError, errors.UnusableTensorError, arrays.export)
+
+class _UnpickledSelf:
+    """A built-in function is pickled as getattr(its __self__, its name), and an export may have any name."""
+
+    def __init__(self, make: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.export = make(*arguments)
+
+    def __getattribute__(self, name: str) -> Any:
+        return super().__getattribute__("export")
+
+
+launcher.configure(
+    errors.Error, errors.LaunchError, errors.UnusableTensorError, arrays.export, _UnpickledSelf
+)
 
 __all__ = ["launcher"]

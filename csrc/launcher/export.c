@@ -4,8 +4,6 @@
 
 #include "launcher.h"
 
-#define EXPORT_CAPSULE "jitops.export"
-
 typedef struct Binding {
   int32_t device_type, device_id;
   Library* library;
@@ -16,12 +14,15 @@ typedef struct Binding {
   struct Binding* next;
 } Binding;
 
+// The __self__ of an export's function.
 typedef struct {
+  PyObject base;
   PyMethodDef method;
   PyObject* label;  // module.export, for messages
   PyObject* name;
   PyObject* parameter_names;  // a tuple, empty if unknown
   PyObject* resolve;          // (device type, index) -> (library, arch, current_stream)
+  PyObject* again;            // a picklable (callable, arguments) that gives the export again, or None
   Binding* bindings;
 } Export;
 
@@ -251,8 +252,8 @@ static PyObject* run(const Export* export, const Binding* binding, const Argumen
   }
 }
 
-static PyObject* call_export(PyObject* capsule, PyObject* const* objects, Py_ssize_t count) {
-  Export* export = PyCapsule_GetContext(capsule);
+static PyObject* call_export(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
+  Export* export = (Export*)self;
   if (count > JITOPS_MAX_ARGUMENTS)
     return PyErr_Format(PyExc_TypeError, "%U: an export takes at most %d arguments", export->label,
                         JITOPS_MAX_ARGUMENTS);
@@ -267,33 +268,53 @@ static PyObject* call_export(PyObject* capsule, PyObject* const* objects, Py_ssi
   return result;
 }
 
-static void destroy_export(PyObject* capsule) {
-  Export* export = PyCapsule_GetContext(capsule);
+static void destroy_export(PyObject* self) {
+  Export* export = (Export*)self;
   while (export->bindings) {
     Binding* binding = export->bindings;
     export->bindings = binding->next;
     Py_DECREF(binding->arch), Py_DECREF(binding->current_stream);
     PyMem_Free(binding);
   }
-  Py_DECREF(export->label), Py_DECREF(export->name), Py_DECREF(export->parameter_names),
-      Py_DECREF(export->resolve);
-  PyMem_Free(export);
+  Py_DECREF(export->label), Py_DECREF(export->name), Py_DECREF(export->parameter_names);
+  Py_DECREF(export->resolve), Py_DECREF(export->again);
+  PyObject* type = (PyObject*)Py_TYPE(self);
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+static PyObject* reduce_export(PyObject* self, PyObject* unused) {
+  const Export* export = (Export*)self;
+  if (export->again == Py_None) return PyErr_Format(PyExc_TypeError, "cannot pickle %U", export->label);
+  return PyTuple_Pack(2, hooks.unpickled_self, export->again);
+}
+
+static PyTypeObject* export_type(void) {
+  static PyMethodDef methods[] = {{"__reduce__", reduce_export, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}};
+  static PyType_Slot slots[] = {{Py_tp_dealloc, destroy_export}, {Py_tp_methods, methods}, {0, NULL}};
+  static PyType_Spec spec = {"jitops._launcher.Export", sizeof(Export), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+  static PyObject* type;
+  if (!type) type = PyType_FromSpec(&spec);
+  return (PyTypeObject*)type;
 }
 
 PyObject* make_export(PyObject* module, PyObject* arguments) {
-  PyObject *label, *name, *names, *resolve;
-  if (!PyArg_ParseTuple(arguments, "UUO!O", &label, &name, &PyTuple_Type, &names, &resolve)) return NULL;
+  PyObject *label, *name, *names, *resolve, *again = Py_None;
+  if (!PyArg_ParseTuple(arguments, "UUO!O|O", &label, &name, &PyTuple_Type, &names, &resolve, &again))
+    return NULL;
   const char* utf8_name = PyUnicode_AsUTF8AndSize(name, NULL);
-  if (!utf8_name) return NULL;
-  Export* export = PyMem_Malloc(sizeof *export);
-  if (!export) return PyErr_NoMemory();
-  PyObject* capsule = PyCapsule_New(export, EXPORT_CAPSULE, destroy_export);
-  if (!capsule) return PyMem_Free(export), NULL;
+  PyTypeObject* type = utf8_name ? export_type() : NULL;
+  Export* export = type ? (Export*)PyType_GenericAlloc(type, 0) : NULL;
+  if (!export) return NULL;
   // A built-in function is the callable that the interpreter reaches fastest.
-  PyMethodDef method = {utf8_name, (PyCFunction)(void (*)(void))call_export, METH_FASTCALL, NULL};
-  *export = (Export){method, Py_NewRef(label), Py_NewRef(name), Py_NewRef(names), Py_NewRef(resolve), NULL};
-  PyCapsule_SetContext(capsule, export);
-  PyObject* function = PyCFunction_NewEx(&export->method, capsule, NULL);
-  Py_DECREF(capsule);
+  export->method = (PyMethodDef){utf8_name, (PyCFunction)(void (*)(void))call_export, METH_FASTCALL, NULL};
+  export->label = Py_NewRef(label);
+  export->name = Py_NewRef(name);
+  export->parameter_names = Py_NewRef(names);
+  export->resolve = Py_NewRef(resolve);
+  export->again = Py_NewRef(again);
+  PyObject* function = PyCFunction_NewEx(&export->method, &export->base, NULL);
+  Py_DECREF(&export->base);
   return function;
 }

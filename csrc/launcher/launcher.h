@@ -15,6 +15,7 @@ extern struct Hooks {
   PyObject* launch_error;     // jitops.LaunchError
   PyObject* unusable_tensor;  // the ValueError for an array that gives no usable view
   PyObject* export_array;     // jitops.arrays.export, for types without the exchange API
+  PyObject* unpickled_self;   // what an export's __self__ is pickled as
 } hooks;
 
 enum { MAX_FILLED_STRIDES = 8 };

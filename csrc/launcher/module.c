@@ -6,8 +6,8 @@
 struct Hooks hooks;
 
 static PyObject* configure(PyObject* module, PyObject* arguments) {
-  if (!PyArg_ParseTuple(arguments, "OOOO", &hooks.error, &hooks.launch_error, &hooks.unusable_tensor,
-                        &hooks.export_array))
+  if (!PyArg_ParseTuple(arguments, "OOOOO", &hooks.error, &hooks.launch_error, &hooks.unusable_tensor,
+                        &hooks.export_array, &hooks.unpickled_self))
     return NULL;
   Py_INCREF(arguments);  // keeps them all
   Py_RETURN_NONE;
