@@ -27,6 +27,17 @@ JITOPS_DEVICE rows::Row limited_row(const DynamicParams& p, uint32_t block) {
   return row;
 }
 
+// Under a limit, a column of shuffled scales holds only the rows that are written. Other scales keep their
+// stride of 1.
+JITOPS_DEVICE quant::Target packed_target(const DynamicParams& p) {
+  quant::Target target = p.target;
+  if (p.row_limit) {
+    const int64_t limit = *p.row_limit * p.scales_per_limit;
+    if (limit < target.scales.column_stride) target.scales.column_stride = limit;
+  }
+  return target;
+}
+
 template <int Kind, int Count>
 JITOPS_DEVICE quant::Held<Count, kWidest> read(const DynamicParams& p, const rows::Row& row,
                                                const rows::Share<Count, kWidest>& share) {
@@ -55,11 +66,12 @@ JITOPS_DEVICE void per_row(const DynamicParams& p) {
 }
 
 // Groups are independent, so a row is cut into tiles, and even a single row spreads over the GPU.
-template <int Kind>
+// Packing has a kernel of its own, since a stride that is not a constant takes registers.
+template <int Kind, bool Packs = false>
 JITOPS_DEVICE void per_group(const DynamicParams& p) {
   const rows::Row row = limited_row(p, blockIdx.x / p.tiles);
   const rows::Share<kTileVectors, kWidest> share(row, blockIdx.x % p.tiles);
-  quant::write_groups(p.target, row, share, read<Kind>(p, row, share), ceiling(p));
+  quant::write_groups(Packs ? packed_target(p) : p.target, row, share, read<Kind>(p, row, share), ceiling(p));
 }
 
 JITOPS_DEVICE void streamed(const DynamicParams& p) {
@@ -73,7 +85,7 @@ JITOPS_DEVICE void streamed(const DynamicParams& p) {
                                                  : activate<kGeluTanh>(x);
     return active * to_float(*input.at(p.extent.width + column));
   };
-  quant::write_streamed(p.target, row, p.extent.width, ceiling(p), value, value);
+  quant::write_streamed(packed_target(p), row, p.extent.width, ceiling(p), value, value);
 }
 
 }  // namespace
@@ -81,6 +93,7 @@ JITOPS_DEVICE void streamed(const DynamicParams& p) {
 ROW_KERNEL(per_row_2, DynamicParams, per_row<2>)
 ROW_KERNEL(per_row_4, DynamicParams, per_row<4>)
 ROW_KERNEL(per_group_plain, DynamicParams, per_group<kNoActivation>)
+ROW_KERNEL(per_group_packed, DynamicParams, per_group<kNoActivation, true>)
 ROW_KERNEL(per_group_silu, DynamicParams, per_group<kSilu>)
 ROW_KERNEL(per_group_gelu, DynamicParams, per_group<kGelu>)
 ROW_KERNEL(per_group_gelu_tanh, DynamicParams, per_group<kGeluTanh>)

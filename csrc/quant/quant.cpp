@@ -14,7 +14,7 @@ constexpr int kWidest = 16 / sizeof(Element);
 constexpr int kTileThreads = 128;
 
 DynamicKernel per_row_2{"dynamic", "per_row_2"}, per_row_4{"dynamic", "per_row_4"};
-DynamicKernel dynamic_strided{"dynamic", "dynamic_strided"};
+DynamicKernel per_group_packed{"dynamic", "per_group_packed"}, dynamic_strided{"dynamic", "dynamic_strided"};
 // By activation.
 DynamicKernel per_group[] = {{"dynamic", "per_group_plain"},
                              {"dynamic", "per_group_silu"},
@@ -77,8 +77,10 @@ void dynamic_quant(MutTensor out, Tensor input, MutTensor scales, int64_t group_
   DynamicKernel* kernel = &dynamic_strided;
   jitops::Extent block = rows::block_for(rows::ceil_div(width, 4));
   p.tiles = 1;
-  if (vectorised && target.fits_a_wave(kWidest) && (activation != kNoActivation || !target.is_per_row())) {
-    kernel = &per_group[activation];
+  const bool packs = num_rows && shuffled && !target.is_per_row();
+  if (vectorised && target.fits_a_wave(kWidest) &&
+      (activation == kNoActivation ? !target.is_per_row() : !packs)) {
+    kernel = packs ? &per_group_packed : &per_group[activation];
     block = target.block_for(tile_threads(vectors), kWidest);
     p.tiles = rows::ceil_div(vectors, block.x * kTileVectors);
   } else if (vectorised && target.is_per_row() && activation == kNoActivation && vectors <= 4 * 1024) {

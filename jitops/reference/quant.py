@@ -32,6 +32,18 @@ def _magnitudes(values: Tensor) -> Tensor:
     return values.abs().nan_to_num(0, float("inf"))
 
 
+def _limited(old: Tensor, new: Tensor, row_limit: Tensor, shuffled: bool) -> Tensor:
+    """`old`, flattened, with the scales of new's first rows packed at its start."""
+    row_count, groups = new.shape
+    written = row_limit.clamp(0, row_count)
+    places, packed = torch.arange(new.numel(), device=new.device), new.flatten()
+    if shuffled:
+        # By index, since a slice by the limit would wait for the device.
+        column_size = written.clamp(min=1)
+        packed = new[places % column_size, places // column_size % groups]
+    return packed.where(places < written * groups, old.flatten())
+
+
 def write_dynamic(
     out: Tensor,
     scales: Tensor,
@@ -43,18 +55,19 @@ def write_dynamic(
 ) -> None:
     """Quantises fp32 values, with a scale for each row, or for each `group_size` elements if not 0."""
     width = values.shape[-1]
-    group = min(group_size or width, width)
+    group = min(int(group_size) or width, width)
     rows = values.reshape(-1, width)
     amax = F.pad(_magnitudes(rows), (0, -width % group)).unflatten(1, (-1, group)).amax(-1)
     new_scales = _scale_for(amax if scale_ub is None else amax.minimum(scale_ub.view(())), out.dtype)
     codes = _codes(rows, new_scales.repeat_interleave(group, 1)[:, :width], out.dtype)
-    if row_limit is not None:
+    if row_limit is None:
+        new_scales = new_scales.T if shuffled else new_scales
+    else:
         kept = torch.arange(len(rows), device=out.device)[:, None] >= row_limit.view(())
         codes = out.reshape(rows.shape).view(torch.int8).where(kept, codes.view(torch.int8)).view(out.dtype)
-        old_scales = scales.reshape(amax.shape[::-1]).T if shuffled else scales.reshape(amax.shape)
-        new_scales = old_scales.where(kept, new_scales)
+        new_scales = _limited(scales, new_scales, row_limit.view(()), shuffled)
     out.copy_(codes.reshape(out.shape))
-    scales.copy_((new_scales.T if shuffled else new_scales).reshape(scales.shape))
+    scales.copy_(new_scales.reshape(scales.shape))
 
 
 def dynamic_quant(

@@ -122,12 +122,22 @@ def test_a_row_limit_and_an_amax_ceiling_on_the_device(device, implementation, w
         torch.tensor([limit], dtype=torch.int32, device=device),
     )
     implementation(out, input, scales, group, shuffled, 0, ceiling, num_rows, 4)
-    out, scales, exact = (
-        t.flatten(0, 1) for t in (out, unshuffled(scales) if shuffled else scales, input.double())
-    )
-    written = max(limit * 4, 0)
-    assert_quantised(out[:written], scales[:written], exact[:written], group, amax_ceiling=2)
+    out, scales, exact = (t.flatten(0, 1) for t in (out, scales, input.double()))
+    written = min(max(limit * 4, 0), len(out))
+    # As in AITER, the scales lie as they would if the input had no other rows.
+    used = unshuffled(scales[:written]) if shuffled else scales[:written]
+    assert_quantised(out[:written], used, exact[:written], group, amax_ceiling=2)
     assert out[written:].float().isnan().all() and scales[written:].isnan().all()
+
+
+def test_a_row_limit_is_the_column_stride_of_transposed_scales(device):
+    x, num_rows = varied(40, 1024, device=device), torch.tensor([7], dtype=torch.int32, device=device)
+    codes, scales = jitops.per_group_quant_hip(x, None, FP8, 128, True, num_rows, 3)
+    assert_quantised(codes[:21], scales.as_strided((21, 8), (1, 21)), x[:21].double(), 128)
+    codes, scales = poisoned_outputs((40, 512), 128, FP8, device)
+    dynamic_quant(codes, x, scales, 128, True, 1, None, num_rows, 3)
+    exact = F.silu(x[:21, :512].double()) * x[:21, 512:]
+    assert_quantised(codes[:21], scales.as_strided((21, 4), (1, 21)), exact, 128)
 
 
 def test_an_input_viewed_as_groups(device):
