@@ -83,7 +83,8 @@ inline void check_same_or_apart(const char* name, jitops::Tensor tensor, const c
 
 // Whether each row of the tensor is whole, aligned vectors of `width` elements, a power of two.
 inline bool is_vectorised(jitops::Tensor tensor, int width) {
-  int64_t misfit = reinterpret_cast<uintptr_t>(tensor.raw_data()) & (width * tensor.dtype().bytes() - 1);
+  const int64_t alignment = smaller(width * tensor.dtype().bytes(), 16);  // as jitops::Packed has
+  int64_t misfit = reinterpret_cast<uintptr_t>(tensor.raw_data()) & (alignment - 1);
   for (int i = 0; i < tensor.ndim() - 1; ++i)
     misfit |= tensor.size(i) > 1 ? tensor.stride(i) & (width - 1) : 0;
   return !misfit && tensor.stride(-1) == 1 && !(tensor.size(-1) & (width - 1));

@@ -75,8 +75,9 @@ JITOPS_DEVICE void held(const BackwardParams& p) {
   constexpr int kCount = Held / kWidest;
   constexpr bool kRoomy = Held == kBackwardHeld;
   const rows::Share<kCount, kWidest> share(rows::Row({~0u, p.width}));
-  const rows::Span<const Element, kWidest> weight_row{p.weight};
-  Vector<Packed<Element>, kCount> g = {}, x = {}, weight;
+  const rows::Span<const Weight, kWidest> weight_row{p.weight};
+  Vector<Packed<Element>, kCount> g = {}, x = {};
+  Vector<Packed<Weight, kWidest>, kCount> weight;
   auto fetch = [&](int64_t row) {
     g = share.read(span<kWidest>(p.grad_out, row)), x = share.read(span<kWidest>(p.input, row));
   };
@@ -117,7 +118,7 @@ JITOPS_DEVICE void streamed(const BackwardParams& p) {
     for (int64_t column = threadIdx.x * Width; column < p.width; column += blockDim.x * Width) visit(column);
   };
   const auto partials = own_partials<Width>(p);
-  const rows::Span<const Element, Width> weight{p.weight, p.weight_stride};
+  const rows::Span<const Weight, Width> weight{p.weight, p.weight_stride};
   await_previous_kernel();
   for_each_column([&](int64_t column) { partials.write(column, {}); });
   for_each_row(p, [&](int64_t row, bool is_real) {
@@ -165,7 +166,7 @@ JITOPS_DEVICE void sum(const WeightGradientParams& p) {
   float result = 0;
   for (uint32_t row = 0; row < blockDim.y; ++row)
     result += totals[row][own / kSummedWidth][own % kSummedWidth];
-  p.grad_weight[first + own] = from_float<Element>(result);
+  p.grad_weight[first + own] = from_float<Weight>(result);
 }
 
 }  // namespace

@@ -33,11 +33,11 @@ JITOPS_DEVICE float inverse_rms(const NormParams& p, float squares) {
 
 template <int Width>
 JITOPS_DEVICE Vector<float, Width> normalise(const NormParams& p, Vector<float, Width> h, float scale,
-                                             Packed<Element, Width> narrow_weight) {
+                                             Packed<Weight, Width> stored_weight) {
   JITOPS_UNROLL
   for (int i = 0; i < Width; ++i) h[i] *= scale;
   if (p.model_sensitive) h = jitops::round_to<Element>(h);
-  Vector<float, Width> weight = to_float(narrow_weight);
+  Vector<float, Width> weight = to_float(stored_weight);
   JITOPS_UNROLL
   for (int i = 0; i < Width; ++i) h[i] *= weight[i] + p.weight_offset;
   return h;
@@ -46,17 +46,20 @@ JITOPS_DEVICE Vector<float, Width> normalise(const NormParams& p, Vector<float, 
 // Each thread keeps `Count` vectors in registers, so memory is read once, with all loads in flight together.
 template <int Count, bool Add>
 struct HeldRow {
+  // Four vectors of a weight that is wider than the row do not fit in registers beside it.
+  static constexpr bool kHoldsWeight = Count <= 2 || sizeof(Weight) <= sizeof(Element);
+
   rows::Row row;
   rows::Share<Count, kWidest> share;
   Vector<float, kWidest> h[Count];
-  Vector<Packed<Element>, Count> weight;
+  Vector<Packed<Weight, kWidest>, Count> weight;
   float scale;
 
   // Writes the residual.
   JITOPS_DEVICE explicit HeldRow(const NormParams& p) : row(p.extent), share(row) {
     const auto input_row = row.of<kWidest>(p.input), residual_row = row.of<kWidest>(p.residual_in);
     const auto residual_out = row.of<kWidest>(p.residual_out);
-    const rows::Span<const Element, kWidest> weight_row{p.weight};
+    const rows::Span<const Weight, kWidest> weight_row{p.weight};
     jitops::await_previous_kernel();
     Vector<Packed<Element>, Count> input = share.read(input_row), residual;
     if (Add) residual = share.read(residual_row);
@@ -72,11 +75,12 @@ struct HeldRow {
       squares += share.valid[i] ? sum_of_squares(h[i]) : 0;
     }
     scale = inverse_rms(p, squares);
-    if (!kEarlyWeight) weight = share.read(weight_row);
+    if (kHoldsWeight && !kEarlyWeight) weight = share.read(weight_row);
   }
 
   JITOPS_DEVICE Vector<float, kWidest> result(const NormParams& p, int i) const {
-    return normalise(p, h[i], scale, weight[i]);
+    return normalise(p, h[i], scale,
+                     kHoldsWeight ? weight[i] : jitops::load<kWidest>(p.weight + share.column[i]));
   }
 };
 
@@ -108,7 +112,7 @@ struct StreamedRow {
   }
 
   JITOPS_DEVICE Vector<float, Width> result(int64_t column, Vector<float, Width> h) const {
-    return normalise(p, h, scale, rows::Span<const Element, Width>{p.weight, p.weight_stride}.read(column));
+    return normalise(p, h, scale, rows::Span<const Weight, Width>{p.weight, p.weight_stride}.read(column));
   }
 
   // Writes whichever outputs there are, and returns the result.

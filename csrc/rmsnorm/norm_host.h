@@ -16,7 +16,7 @@ inline void check_inputs(Tensor input, Tensor weight, double epsilon, int model_
   JITOPS_CHECK(epsilon >= 0, "epsilon must not be negative, and is ", epsilon);
   JITOPS_CHECK(model_sensitive == 0 || model_sensitive == 1,
                "use_model_sensitive_rmsnorm must be 0 or 1, not ", model_sensitive);
-  rows::check_dtype<Element>("weight", weight);
+  rows::check_dtype<Weight>("weight", weight);
 }
 
 class Norm {
@@ -37,7 +37,7 @@ class Norm {
     }
     slots_[0] = layout.add(input), slots_[1] = layout.add(residual_in);
     slots_[2] = layout.add(out), slots_[3] = layout.add(residual_out);
-    params_.weight = weight.data<Element>();
+    params_.weight = weight.data<Weight>();
     params_.weight_stride = weight.stride(-1);
     params_.epsilon = epsilon;
     params_.inverse_width = 1.0f / width();

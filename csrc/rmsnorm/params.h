@@ -4,19 +4,24 @@
 #include "../common/rows.h"
 
 using Element = jitops::DTYPE;
+#if defined(WEIGHT)
+using Weight = jitops::WEIGHT;
+#else
+using Weight = Element;
+#endif
 
 inline constexpr int kWidest = 16 / sizeof(Element);
 
 struct NormParams {
   rows::View<const Element> input, residual_in;
   rows::View<Element> out, residual_out;
-  const Element* weight;
+  const Weight* weight;
   int64_t weight_stride;
   rows::Extent extent;
   float epsilon;
   float inverse_width;
   float weight_offset;   // 1 for Gemma
-  bool model_sensitive;  // rounds where an eager model in this dtype would
+  bool model_sensitive;  // rounds where an eager model of the rows' dtype would
 };
 
 // The kernel that adds the weight gradient's partial sums: a block takes 32 columns, 4 to a thread. Rows of
@@ -29,7 +34,7 @@ inline constexpr int kBackwardThreads = 512, kBackwardHeld = 16, kBackwardHeldWi
 struct BackwardParams {
   rows::View<const Element> grad_out, input;
   rows::View<Element> grad_input;
-  const Element* weight;
+  const Weight* weight;
   int64_t weight_stride;
   int64_t row_count, width;
   float* partials;  // a row for each y of each block
@@ -41,6 +46,6 @@ struct BackwardParams {
 struct WeightGradientParams {
   const float* partials;
   int64_t partial_count, partial_stride;
-  Element* grad_weight;
+  Weight* grad_weight;
   int64_t width;
 };

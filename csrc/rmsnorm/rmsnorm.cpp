@@ -84,14 +84,14 @@ void rms_norm_backward(MutTensor grad_input, MutTensor grad_weight, MutTensor pa
                               : backward_strided;
   kernel({blocks, block, 0, true},
          {matrix<const Element>(grad_out), matrix<const Element>(input), matrix<Element>(grad_input),
-          weight.data<Element>(), weight.stride(-1), row_count, width, partials.data<float>(), padded_width,
+          weight.data<Weight>(), weight.stride(-1), row_count, width, partials.data<float>(), padded_width,
           float(epsilon), model_sensitive == 1});
 
   const int64_t partial_count = blocks * block.y;
   const int64_t summing_rows = smaller(kSummedWidth + partial_count / 8, kMaxSummingRows);
   sum_partials(
       {rows::ceil_div(width, kSummingThreads * kSummedWidth), {kSummingThreads, summing_rows}, 0, true},
-      {partials.data<float>(), partial_count, padded_width, grad_weight.data<Element>(), width});
+      {partials.data<float>(), partial_count, padded_width, grad_weight.data<Weight>(), width});
 }
 JITOPS_EXPORT(rms_norm_backward);
 

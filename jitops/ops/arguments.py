@@ -2,7 +2,12 @@
 
 import numbers
 
+import torch
 from torch import SymInt, Tensor
+
+from jitops.ops.declarations import FLOAT_DTYPES
+
+FLOATS = tuple(getattr(torch, name) for name in FLOAT_DTYPES)
 
 
 def given(name: str, tensor: Tensor | None) -> Tensor:
@@ -12,9 +17,22 @@ def given(name: str, tensor: Tensor | None) -> Tensor:
     return tensor
 
 
+def check_float_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, not {dtype}")
+
+
 def check_integer(name: str, value: object) -> None:
     if not isinstance(value, (int, SymInt, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, not {type(value)}")
+
+
+def integer(name: str, value: int) -> int:
+    """NumPy's integers become Python's, with which a size cannot overflow. A symbolic one stays symbolic."""
+    if isinstance(value, (int, SymInt)):
+        return value
+    check_integer(name, value)
+    return int(value)
 
 
 def width_of(name: str, tensor: Tensor) -> int:

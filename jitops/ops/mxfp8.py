@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from jitops.ops.arguments import check_integer, given
-from jitops.ops.declarations import FLOAT_DTYPES
+from jitops.ops.arguments import FLOATS, check_float_dtype, given, integer
 from jitops.ops.declarations.proj_rope import mxfp8_kernels
 from jitops.reference import mxfp8 as reference
 from jitops.reference.mxfp8 import BLOCK
@@ -13,13 +12,10 @@ from jitops.torch_op import op
 __all__ = ["dequantize_mxfp8", "quantize_mxfp8"]
 
 CODE_DTYPE = torch.float8_e4m3fn
-# An op takes no dtype, so it takes an index into these.
-_DTYPES = tuple(getattr(torch, name) for name in FLOAT_DTYPES)
 
 
 def _shape_of_scales(name: str, tensor: Tensor, dim: int) -> list[int]:
-    check_integer("dim", dim)
-    shape = list(tensor.shape)
+    shape, dim = list(tensor.shape), integer("dim", dim)
     if not -len(shape) <= dim < len(shape):
         raise ValueError(f"{name} has shape {shape}, and so no dimension {dim}")
     if shape[dim] % BLOCK:
@@ -56,23 +52,23 @@ def quantize(input: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 
 def _dequantize_in_torch(values: Tensor, codes: Tensor, scales: Tensor, dim: int, dtype: int) -> None:
-    values.copy_(reference.dequantize_mxfp8(codes, scales, dim, _DTYPES[dtype]))
+    values.copy_(reference.dequantize_mxfp8(codes, scales, dim, FLOATS[dtype]))
 
 
 @op(
     mxfp8_kernels,
     name="dequantize_mxfp8",
-    variant=lambda codes, scales, dim, dtype: _DTYPES[dtype],
+    variant=lambda codes, scales, dim, dtype: FLOATS[dtype],
     fallback=_dequantize_in_torch,
 )
 def dequantize(codes: Tensor, scales: Tensor, dim: int, dtype: int) -> Tensor:
-    return codes.new_empty(codes.shape, dtype=_DTYPES[dtype])
+    """An op takes no dtype, so `dtype` is an index into FLOATS."""
+    return codes.new_empty(codes.shape, dtype=FLOATS[dtype])
 
 
 def quantize_mxfp8(input: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
     """Returns e4m3fn codes shaped like input, and a uint8 E8M0 scale for every 32 of them along dim."""
-    if given("input", input).dtype not in _DTYPES:
-        raise TypeError(f"input must be bfloat16, float16 or float32, not {input.dtype}")
+    check_float_dtype("input", given("input", input).dtype)
     _shape_of_scales("input", input, dim)
     return quantize(input.contiguous(), dim)
 
@@ -83,7 +79,6 @@ def dequantize_mxfp8(
     """Returns codes * 2 ** (scales - 127), rounded once to dtype. A scale of 255 gives NaN."""
     if given("codes", codes).dtype != CODE_DTYPE:
         raise TypeError(f"codes must be float8_e4m3fn, not {codes.dtype}")
-    if dtype not in _DTYPES:
-        raise TypeError(f"dtype must be bfloat16, float16 or float32, not {dtype}")
+    check_float_dtype("dtype", dtype)
     check_scales("scales", scales, "codes", codes, dim)
-    return dequantize(codes.contiguous(), scales.contiguous(), dim, _DTYPES.index(dtype))
+    return dequantize(codes.contiguous(), scales.contiguous(), dim, FLOATS.index(dtype))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jitops.dtypes import fp8_dtype
-from jitops.ops.arguments import width_of
+from jitops.ops.arguments import integer, width_of
 from jitops.ops.declarations.quant import kernels
 from jitops.reference import quant as reference
 from jitops.torch_op import op
@@ -83,11 +83,17 @@ def dynamic_quant(
     """The op behind every per-token (`group_size` 0) and per-group entry point."""
 
 
-def empty_scales(input: Tensor, width: int, group_size: int) -> Tensor:
-    """For rows that have input's leading dimensions and that width."""
+def group_count(width: int, group_size: int) -> int:
+    if type(group_size) is not int:
+        group_size = integer("group_size", group_size)
     if group_size <= 0:
         raise ValueError(f"group_size must be positive, and is {group_size}")
-    return input.new_empty((*input.shape[:-1], (width + group_size - 1) // group_size), dtype=torch.float32)
+    return (width + group_size - 1) // group_size
+
+
+def empty_scales(input: Tensor, width: int, group_size: int) -> Tensor:
+    """For rows that have input's leading dimensions and that width."""
+    return input.new_empty((*input.shape[:-1], group_count(width, group_size)), dtype=torch.float32)
 
 
 def dynamic_per_token_scaled_quant(
@@ -103,7 +109,7 @@ def dynamic_per_token_scaled_quant(
 
     If input is a view of out's shape with shorter rows, those are groups of out's rows, and shuffle_scale
     writes their scales column-major. scale_ub caps each row's amax. With num_rows, an int32 on the device,
-    only out's first num_rows * num_rows_factor rows are written.
+    only out's first num_rows * num_rows_factor rows are written, and a column of shuffled scales is as long.
     """
     width, out_width = width_of("input", input), width_of("out", out)
     group_size = 0

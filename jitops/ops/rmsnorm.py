@@ -1,28 +1,44 @@
 """RMSNorm, alone or after a residual add."""
 
 import math
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from jitops.module import Module
 from jitops.ops import FAMILIES
-from jitops.ops.declarations.rmsnorm import kernels
+from jitops.ops.arguments import check_float_dtype
+from jitops.ops.declarations.rmsnorm import kernels, mixed_kernels
 from jitops.reference import rmsnorm as reference
 from jitops.torch_op import op
 
 __all__ = ["rms_norm", "rmsnorm2d_fwd", "rmsnorm2d_fwd_with_add"]
 
 
+@cache
+def _mixed(rows: torch.dtype, weight: torch.dtype) -> Module:
+    check_float_dtype("input", rows)
+    check_float_dtype("weight", weight)
+    return mixed_kernels.variant(DTYPE=rows, WEIGHT=weight)
+
+
+def _variant(input: Tensor, weight: Tensor, epsilon: float, sensitive: int) -> torch.dtype | Module:
+    dtype = input.dtype
+    return dtype if weight.dtype is dtype else _mixed(dtype, weight.dtype)
+
+
 def _rms_norm_in_torch(out: Tensor, input: Tensor, weight: Tensor, epsilon: float, sensitive: int) -> None:
     out.copy_(reference.rms_norm(input, weight, epsilon, sensitive))
 
 
-@op(kernels, variant=lambda input, *_: input.dtype, fallback=_rms_norm_in_torch)
+@op(kernels, variant=_variant, fallback=_rms_norm_in_torch)
 def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int = 0) -> Tensor:
     """input * rsqrt(mean(input², last dimension) + epsilon) * weight, computed in fp32 and rounded once.
 
+    The result has input's dtype, and the weight may have another.
     With use_model_sensitive_rmsnorm=1 it also rounds before it multiplies by the weight, as eager models do.
     """
     # memory_format= would cost more than the test.
@@ -39,7 +55,7 @@ def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, partials: Tensor
 # In the forward's library, so that under JITOPS_FALLBACK it takes the path that the forward took.
 @op(
     kernels,
-    variant=lambda grad_out, input, *_: input.dtype,
+    variant=lambda grad_out, input, weight, epsilon, sensitive: _variant(input, weight, epsilon, sensitive),
     fallback=_backward_in_torch,
 )
 def rms_norm_backward(
@@ -74,10 +90,18 @@ rms_norm.register_autograd(_backward, setup_context=_save_for_backward)
 rmsnorm2d_fwd = rms_norm
 
 
+def _variant_with_add(
+    out: Tensor, input: Tensor, residual_in: Tensor, residual_out: Tensor, weight: Tensor, *_: object
+) -> torch.dtype | Module:
+    # Not through _variant: a decode step would notice the call.
+    dtype = input.dtype
+    return dtype if weight.dtype is dtype else _mixed(dtype, weight.dtype)
+
+
 @op(
     kernels,
     mutates=("out", "residual_out"),
-    variant=lambda out, input, *_: input.dtype,
+    variant=_variant_with_add,
     fallback=reference.rmsnorm2d_fwd_with_add,
 )
 def rmsnorm2d_fwd_with_add(

@@ -1,12 +1,17 @@
 """RMSNorm, alone or after a residual add, fused with quantisation of its unrounded result."""
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from jitops.dtypes import fp8_dtype
-from jitops.ops.arguments import width_of
-from jitops.ops.declarations.rmsnorm import quantising_kernels
-from jitops.ops.quant import empty_scales
+from jitops.module import Module
+from jitops.ops.arguments import check_float_dtype, width_of
+from jitops.ops.declarations.rmsnorm import mixed_quantising_kernels, quantising_kernels
+from jitops.ops.quant import group_count
 from jitops.ops.rmsnorm import rms_norm
 from jitops.reference import rmsnorm as reference
 from jitops.torch_op import op
@@ -17,11 +22,34 @@ __all__ = [
     "rmsnorm2d_fwd_with_dynamicquant",
 ]
 
+_WEIGHT_POSITION = 6
+
+
+@torch.no_grad()
+def _with_widened_weight(*arguments: Any) -> None:
+    weight, *options = arguments[_WEIGHT_POSITION:]
+    widened: tuple[Any, ...] = (*arguments[:_WEIGHT_POSITION], weight.float(), *options)
+    norm_quant(*widened)
+
+
+@cache
+def _mixed(rows: torch.dtype, code: torch.dtype, weight: torch.dtype) -> Module | Callable[..., None]:
+    check_float_dtype("input", rows)
+    check_float_dtype("weight", weight)
+    if weight is not torch.float32:
+        return _with_widened_weight
+    return mixed_quantising_kernels.variant(DTYPE=rows, CODE=code, WEIGHT=weight)
+
+
+def _variant(*arguments: Any) -> object:
+    code, rows, weight = arguments[0].dtype, arguments[3].dtype, arguments[_WEIGHT_POSITION].dtype
+    return (rows, code) if weight is rows else _mixed(rows, code, weight)
+
 
 @op(
     quantising_kernels,
     mutates=["out", "yscale", "unquantised", "residual_out"],
-    variant=lambda out, yscale, unquantised, input, *_: (input.dtype, out.dtype),
+    variant=_variant,
     fallback=reference.norm_quant,
 )
 def norm_quant(
@@ -102,7 +130,11 @@ def fused_rms_fp8_group_quant(
     Those not asked for are None. transpose_scale fills the scales column-major, and is_x_scale_strided then
     gives them the strides to match.
     """
-    scales = empty_scales(inp1, width_of("inp1", inp1), group_size)
+    groups = group_count(width_of("inp1", inp1), group_size)
+    # Allocated as they lie in memory: a view from the other shape would fix a traced batch's size.
+    is_strided = transpose_scale and is_x_scale_strided
+    shape = (groups, *inp1.shape[:-1]) if is_strided else (*inp1.shape[:-1], groups)
+    scales = inp1.new_empty(shape, dtype=torch.float32)
     if (inp2 is None) != (inp2_weight is None) or (inp2 is not None and inp2_epsilon is None):
         raise ValueError("inp2 needs inp2_weight and inp2_epsilon, and inp2_weight needs inp2")
     codes = inp1.new_empty(inp1.shape, dtype=dtype_quant or fp8_dtype(inp1.device))
@@ -111,8 +143,8 @@ def fused_rms_fp8_group_quant(
     norm_quant(
         codes, scales, norm1, inp1, res1, residual, inp1_weight, inp1_epsilon, 0, group_size, transpose_scale
     )
-    if transpose_scale and is_x_scale_strided:
-        scales = scales.view(scales.shape[-1], *scales.shape[:-1]).movedim(0, -1)
+    if is_strided:
+        scales = scales.movedim(0, -1)
     norm2 = None
     if inp2 is not None and inp2_weight is not None and inp2_epsilon is not None:
         norm2 = rms_norm(inp2, inp2_weight, inp2_epsilon)

@@ -15,16 +15,19 @@ def _inverse_rms(h: Tensor, epsilon: float) -> Tensor:
     return torch.rsqrt(h.square().mean(-1, keepdim=True) + epsilon)
 
 
-def _normalised(h: Tensor, weight: Tensor, epsilon: float, gemma_norm: bool, sensitive: int) -> Tensor:
-    """The unrounded norm of fp32 values."""
+def _normalised(
+    h: Tensor, dtype: torch.dtype, weight: Tensor, epsilon: float, gemma_norm: bool, sensitive: int
+) -> Tensor:
+    """The unrounded norm of rows of that dtype, given in fp32."""
     unit = h * _inverse_rms(h, epsilon)
     if sensitive:
-        unit = unit.to(weight.dtype).float()
-    return unit * (weight.float().reshape(h.shape[-1]) + gemma_norm)
+        unit = unit.to(dtype).float()
+    return unit * (weight.float().reshape(h.shape[-1]) + bool(gemma_norm))
 
 
 def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int = 0) -> Tensor:
-    return _normalised(input.float(), weight, epsilon, False, use_model_sensitive_rmsnorm).to(input.dtype)
+    y = _normalised(input.float(), input.dtype, weight, epsilon, False, use_model_sensitive_rmsnorm)
+    return y.to(input.dtype)
 
 
 def rms_norm_backward(
@@ -35,7 +38,7 @@ def rms_norm_backward(
     unit, weighted = input.float() * r, g * weight.float().flatten()
     grad_input = r * (weighted - unit * (weighted * unit).mean(-1, keepdim=True))
     grad_weight = (g * (unit.to(input.dtype) if sensitive else unit)).sum(0)
-    return grad_input.to(input.dtype), grad_weight.to(input.dtype).view(weight.shape)
+    return grad_input.to(input.dtype), grad_weight.to(weight.dtype).view(weight.shape)
 
 
 def rmsnorm2d_fwd_with_add(
@@ -49,7 +52,7 @@ def rmsnorm2d_fwd_with_add(
     use_model_sensitive_rmsnorm: int = 0,
 ) -> None:
     h = _sum(input, residual_in, use_model_sensitive_rmsnorm)
-    out.copy_(_normalised(h, weight, epsilon, gemma_norm, use_model_sensitive_rmsnorm))
+    out.copy_(_normalised(h, input.dtype, weight, epsilon, gemma_norm, use_model_sensitive_rmsnorm))
     residual_out.copy_(h)
 
 
@@ -67,7 +70,7 @@ def norm_quant(
     shuffle_scale: bool,
 ) -> None:
     h = _sum(input, residual_in, sensitive)
-    y = _normalised(h, weight, epsilon, False, sensitive)
+    y = _normalised(h, input.dtype, weight, epsilon, False, sensitive)
     write_dynamic(out, yscale, y, group_size, shuffle_scale)
     for tensor, values in ((unquantised, y), (residual_out, h)):
         if tensor is not None:

@@ -32,7 +32,7 @@ def table_rows(
         start = 0 if start_positions is None else start_positions[sequence]
     chunk = length // 2
     rows = start + local + chunk * torch.where(local < chunk, cp_rank, 2 * cp_size - cp_rank - 2)
-    rows = rows.where((local >= 0) & (local < length) & ((length % 2 == 0) | (cp_size == 1)), -1)
+    rows = rows.where((local >= 0) & (local < length) & ((length % 2 == 0) | bool(cp_size == 1)), -1)
     return rows.T if tensor_format == "bshd" else rows
 
 

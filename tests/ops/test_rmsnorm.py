@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import jitops
+from jitops.reference import rmsnorm as reference
 
 from support import numerics
 from support.numerics import (
@@ -140,7 +141,14 @@ def bad_calls(x, w):
     add = jitops.rmsnorm2d_fwd_with_add
     return {
         "weight has shape": (ValueError, lambda: jitops.rms_norm(x, w[:-1], EPSILON)),
-        "weight must be bfloat16, not float32": (TypeError, lambda: jitops.rms_norm(x, w.float(), EPSILON)),
+        "weight must be bfloat16, float16 or float32, not torch.float64": (
+            TypeError,
+            lambda: jitops.rms_norm(x, w.double(), EPSILON),
+        ),
+        "input must be bfloat16, float16 or float32": (
+            TypeError,
+            lambda: jitops.rms_norm(x.double(), w, EPSILON),
+        ),
         "does not support DTYPE=float64": (
             TypeError,
             lambda: jitops.rms_norm(x.double(), w.double(), EPSILON),
@@ -282,6 +290,68 @@ def test_backward_is_traceable(device):
         for f in (loss, torch.compile(loss, fullgraph=True, dynamic=True))
     )
     assert all(map(torch.equal, eager, traced))
+
+
+def check_forward_and_backward(rows, width, dtype, weight_dtype, device):
+    input, residual = (normal(rows, width, dtype=dtype, device=device) for _ in range(2))
+    # 16 bytes in, as in a flat buffer of parameters.
+    weight = normal(width + 8, dtype=weight_dtype, device=device)[16 // weight_dtype.itemsize :][:width]
+    plain, (added, _) = (
+        jitops.rms_norm(input, weight, EPSILON),
+        add_norm(input, residual, weight, gemma_norm=True),
+    )
+    assert plain.dtype == dtype
+    assert_rounded(plain, exact_norm(input, weight))
+    assert_rounded(added, exact_norm(input.double() + residual.double(), 1 + weight.double()))
+    assert_gradients(input, weight, residual)
+
+
+@pytest.mark.parametrize("width", [111, 264, 8200, 16392, 32776])
+def test_an_fp32_weight_keeps_its_precision_in_every_kernel(device, width):
+    check_forward_and_backward(3, width, torch.bfloat16, torch.float32, device)
+
+
+@pytest.mark.parametrize("width", [77, 1024, 8200])
+def test_fp32_rows_with_a_bf16_weight(device, width):
+    check_forward_and_backward(3, width, torch.float32, torch.bfloat16, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype"), list(itertools.permutations(FLOAT_DTYPES, 2)), ids=dtype_id
+)
+def test_every_mix_of_dtypes(dtype, weight_dtype):
+    for shape in ((3, 77), (3, 1024), (700, 4096), (3, 8200)):
+        check_forward_and_backward(*shape, dtype, weight_dtype, "cuda")
+
+
+@pytest.mark.parametrize("implementation", [jitops, reference], ids=["kernel", "reference"])
+def test_model_sensitive_rounding_is_to_the_rows_dtype(device, implementation):
+    input, weight = normal(16, 512, dtype=torch.bfloat16, device=device), torch.randn(512, device=device)
+    unit = implementation.rms_norm(input, torch.ones_like(weight), EPSILON)
+    assert torch.equal(implementation.rms_norm(input, weight, EPSILON, 1), (weight * unit).bfloat16())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_fp32_parameters_under_autocast(device, compiled):
+    x, matrix = torch.randn(5, 64, device=device), torch.randn(64, 256, device=device)
+    weight = torch.randn(256, device=device, requires_grad=True)
+
+    def layer(x, weight):
+        with torch.autocast(device, torch.bfloat16):
+            return (rows := x @ matrix), jitops.rms_norm(rows, weight, EPSILON)
+
+    rows, out = (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(x, weight)
+    assert out.dtype == torch.bfloat16
+    assert_rounded(out, exact_norm(rows, weight))
+    assert torch.equal(*torch.autograd.grad(out, weight, rows), assert_gradients(rows, weight, rows)[1])
+
+
+def test_the_reference_gives_an_fp32_weight_an_fp32_gradient():
+    input, grad = (normal(9, 64, dtype=torch.bfloat16, device="cpu") for _ in range(2))
+    terms = grad * exact_norm(input, torch.ones(64))
+    _, actual = reference.rms_norm_backward(grad, input, torch.randn(64), EPSILON, 0)
+    assert_rounded(actual.float(), terms.sum(0), terms.abs().sum(0))
 
 
 def test_views_of_one_buffer_are_refused_exactly_when_they_partly_overlap():

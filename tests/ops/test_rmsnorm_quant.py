@@ -67,6 +67,40 @@ def test_widths(device, width, group):
     check_both(*inputs(19 if width < 1024 else 2, width, device), FP8, group)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype"),
+    [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16), (torch.bfloat16, torch.float16)],
+    ids=dtype_id,
+)
+@pytest.mark.parametrize("width", [111, 1024, 16392])
+def test_a_weight_of_another_dtype(device, dtype, weight_dtype, width):
+    input, residual, _ = inputs(2, width, device, dtype)
+    weight = normal(width, dtype=weight_dtype, device=device)
+    for group in (0, 128):
+        check_both(input, residual, weight, FP8, group)
+    quantised, *norms, _ = fused_rms_fp8_group_quant(
+        input, weight, EPSILON, residual, weight, EPSILON, 128, FP8, None, True
+    )
+    assert_quantised(*quantised, exact_norm(input, weight, EPSILON), 128)
+    for norm, rows in zip(norms, (input, residual), strict=True):
+        assert_rounded(norm, exact_norm(rows, weight, EPSILON))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("code", CODE_DTYPES, ids=dtype_id)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES[:2], ids=dtype_id)
+def test_an_fp32_weight_with_every_pair_of_types(dtype, code):
+    check_both(*inputs(700, 7168, "cuda", dtype)[:2], torch.randn(7168, device="cuda"), code, 128)
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.float32, torch.float16], ids=dtype_id)
+def test_a_weight_of_another_dtype_compiles(device, weight_dtype):
+    x, residual, _ = inputs(6, 256, device)
+    weight = normal(256, dtype=weight_dtype, device=device)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert all(map(same_bits, compiled(x, residual.clone(), weight), layer(x, residual, weight)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("group", [0, 128])
 def test_many_rows(group):

@@ -20,8 +20,10 @@ def norm_in_fp32(h: Tensor, weight: Tensor) -> Tensor:
 
 def norm(rows: int, width: int) -> Case:
     weight = normal(width)
+    wide_weight = weight.float()
     contenders = {
         "jitops": lambda x: jitops.rms_norm(x, weight, EPSILON),
+        "jitops, fp32 weight": lambda x: jitops.rms_norm(x, wide_weight, EPSILON),
         **from_flashinfer("rmsnorm", lambda f, x: f(x, weight, EPSILON)),
         "torch.compile": compiled(lambda x: norm_in_fp32(x.float(), weight).to(x.dtype)),
         "torch": lambda x: F.rms_norm(x, (width,), weight, EPSILON),
