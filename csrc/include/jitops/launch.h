@@ -55,6 +55,40 @@ inline void* find_once(void*& kept, const char* object, const char* symbol) {
   return handle;
 }
 
+#if defined(JITOPS_CUDA) && defined(__CUDACC__)
+// How much dynamic shared memory a kernel may have on a device: what its static share leaves.
+struct SharedRoom {
+  const void* function;
+  int device;
+  int unasked, most;
+  const SharedRoom* next;
+};
+
+// Found once, and kept in the list `known`. Null if the runtime fails.
+inline const SharedRoom* shared_room(const SharedRoom*& known, const void* function) {
+  const SharedRoom* first = __atomic_load_n(&known, __ATOMIC_ACQUIRE);
+  for (const SharedRoom* room = first; room; room = room->next)
+    if (room->function == function && room->device == device()) return room;
+  cudaFuncAttributes attributes;
+  int most;
+  if (cudaFuncGetAttributes(&attributes, function) ||
+      cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device()))
+    return nullptr;
+  int taken = attributes.sharedSizeBytes;
+  auto* room = new SharedRoom{function, device(), 48 * 1024 - taken, most - taken, first};
+  while (!__atomic_compare_exchange_n(&known, &room->next, room, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) {
+  }
+  return room;
+}
+
+// Always asks for the most, so that no launch can lower the limit under another thread's.
+inline void allow_shared(const SharedRoom*& known, const void* function, int64_t bytes) {
+  const SharedRoom* room = shared_room(known, function);
+  if (room && bytes > room->unasked)
+    cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, room->most);
+}
+#endif
+
 }  // namespace detail
 
 #if defined(JITOPS_CPU) || defined(__CUDACC__) || defined(__HIP__)
@@ -74,8 +108,8 @@ void launch(void (*kernel)(Parameters...), const Launch& launch,
 #if defined(JITOPS_HIP)
   (void)hipLaunchKernel(function, grid, block, pointers, launch.shared_bytes, stream());
 #else
-  if (launch.shared_bytes > 32 * 1024)  // static shared memory counts toward the default limit of 48 KiB
-    cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.shared_bytes);
+  static const detail::SharedRoom* known;
+  if (launch.shared_bytes) detail::allow_shared(known, function, launch.shared_bytes);
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{grid,     block,    launch.shared_bytes,
