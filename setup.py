@@ -1,6 +1,7 @@
 """What pyproject.toml cannot say: the launcher extension, and the commit stamp of a wheel or sdist."""
 
 import subprocess
+import sysconfig
 from glob import glob
 from pathlib import Path
 
@@ -30,19 +31,22 @@ class StampedSdist(sdist):
         stamp_commit(base_dir)
 
 
+# Free-threaded Python has no limited API, so there the launcher is built for that version alone.
+is_limited = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
 launcher = Extension(
     "jitops._launcher",
     sources=sorted(glob("csrc/launcher/*.c")),
     depends=[*sorted(glob("csrc/launcher/*.h")), "csrc/include/jitops/abi.h"],
     include_dirs=["csrc/include"],
-    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    define_macros=[("Py_LIMITED_API", "0x030A0000")] if is_limited else [],
     extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
     libraries=["dl", "pthread"],
-    py_limited_api=True,
+    py_limited_api=is_limited,
 )
 
 setup(
     ext_modules=[launcher],
     cmdclass={"build_py": StampedBuild, "sdist": StampedSdist},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}} if is_limited else {},
 )
