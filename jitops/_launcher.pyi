@@ -1,11 +1,16 @@
 from collections.abc import Callable
 from typing import Any
 
+from jitops.arrays import Exported
+
+MAX_ARGUMENTS: int
+
 def configure(
     error: type[Exception],
     launch_error: type[Exception],
     unusable_tensor: type[Exception],
-    export_array: Callable[[Any], tuple[object, int] | tuple[object, int, int]],
+    export_array: Callable[[Any], Exported],
+    device_of_managed: Callable[[int], int],
     unpickled_self: Callable[[Callable[..., Any], tuple[Any, ...]], object],
     /,
 ) -> None: ...

@@ -9,11 +9,22 @@ from jitops import settings
 
 _NODES = "/sys/class/kfd/kfd/topology/nodes"
 _RENDER_DEVICE = "/dev/dri/renderD{}"
+# The kernel driver's, and the one through which WSL2 reaches Windows' driver.
+_DEVICE_FILES = ("/dev/kfd", "/dev/dxg")
 
 
 class _Gpu(NamedTuple):
     arch: str
     uuid: str
+
+
+def has_topology() -> bool:
+    """WSL2 has none, nor has a sandbox that hides /sys. There only the runtime knows the GPUs."""
+    return os.path.isdir(_NODES)
+
+
+def has_device_file() -> bool:
+    return any(map(os.path.exists, _DEVICE_FILES))
 
 
 def visible_archs() -> list[str]:

@@ -14,6 +14,7 @@ from jitops.errors import Error
 HOST, CUDA, ROCM = 1, 2, 10
 
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
+_POINTER_DEVICE_ORDINAL = 9
 
 
 class Device(NamedTuple):
@@ -50,26 +51,34 @@ def of(device_type: int, ordinal: int) -> Device:
     raise ValueError(f"jitops runs on the CPU, CUDA and ROCm, not on DLPack's device type {device_type}")
 
 
+def of_managed_memory(address: int) -> int:
+    """The ordinal of the GPU that allocated it. An empty array has no address, and takes the current GPU."""
+    driver, ordinal = _cuda_driver(), ctypes.c_int()
+    if address:
+        return _ask(driver.cuPointerGetAttribute, _POINTER_DEVICE_ORDINAL, ctypes.c_uint64(address))
+    return 0 if driver.cuCtxGetDevice(ctypes.byref(ordinal)) else ordinal.value
+
+
 def named(name: object = None) -> Device:
     """The device that torch calls `name`. By default the current GPU, or the host if there is none."""
     if name is not None and not re.fullmatch(r"cpu(:0)?|cuda(:\d+)?", str(name)):
         raise ValueError(f"{name!r} is not a device: pass 'cpu', 'cuda' or 'cuda:N'")
     kind, _, index = str(name).partition(":")
-    if kind == "cpu" or (gpu_type := _gpu_type()) is None:
-        if kind == "cuda":
-            raise Error("no GPU is visible")
+    if kind == "cpu":
         return _host
     torch = sys.modules.get("torch")
-    current = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
-    return of(gpu_type, int(index or current))
-
-
-def _gpu_type() -> int | None:
-    """On a machine with both vendors' GPUs, "cuda" means those that torch was built for."""
-    torch = sys.modules.get("torch")
-    if not (torch and torch.version.hip) and _cuda_archs():
-        return CUDA
-    return ROCM if _amd_archs() else None
+    # On a machine with both vendors' GPUs, "cuda" means those that torch was built for.
+    is_nvidia = not (torch and torch.version.hip) and bool(_cuda_archs())
+    if name is None and not is_nvidia and not _amd_archs():
+        return _host
+    ordinal = int(index or (torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0))
+    try:
+        # The name may be a tensor's device, so the runtime is asked even if no list has that GPU.
+        return of(CUDA if is_nvidia else ROCM, ordinal)
+    except Error as error:
+        if is_nvidia or _amd_archs():
+            raise
+        raise Error("no GPU is visible") from error
 
 
 def gpu_archs() -> list[str]:
@@ -99,7 +108,7 @@ def _cuda_driver() -> ctypes.CDLL:
     return driver
 
 
-def _ask(function: Callable[..., int], *arguments: int) -> int:
+def _ask(function: Callable[..., int], *arguments: object) -> int:
     answer = ctypes.c_int()
     if status := function(ctypes.byref(answer), *arguments):
         raise Error(f"{function.__name__}{arguments} failed with error {status}")
@@ -137,6 +146,13 @@ def _hip_device(ordinal: int) -> Device:
 
 
 def _amd_archs() -> list[str]:
-    from jitops import amd_gpus
+    from jitops import amd_gpus, hip_runtime
 
-    return amd_gpus.visible_archs()
+    if amd_gpus.has_topology():
+        return amd_gpus.visible_archs()
+    if not (amd_gpus.has_device_file() or hip_runtime.is_in_use()):
+        return []
+    try:
+        return [_hip_device(ordinal).arch for ordinal in range(hip_runtime.device_count())]
+    except Error:
+        return []

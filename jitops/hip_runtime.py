@@ -31,6 +31,20 @@ def library() -> ctypes.CDLL:
     return runtime
 
 
+def is_in_use() -> bool:
+    """Whether this process has a runtime already, or a ROCm build of torch."""
+    torch = sys.modules.get("torch")
+    return bool((torch and torch.version.hip) or _mapped())
+
+
+def device_count() -> int:
+    runtime, count = library(), ctypes.c_int()
+    if runtime.hipGetDeviceCount(ctypes.byref(count)):
+        runtime.hipGetLastError()  # or torch would blame its own next launch
+        return 0
+    return count.value
+
+
 def major_version(runtime: ctypes.CDLL) -> int:
     version = ctypes.c_int()
     if status := runtime.hipRuntimeGetVersion(ctypes.byref(version)):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jitops import arrays, errors
+from jitops import arrays, devices, errors
 
 try:
     from jitops import _launcher as launcher
@@ -25,7 +25,12 @@ class _UnpickledSelf:
 
 
 launcher.configure(
-    errors.Error, errors.LaunchError, errors.UnusableTensorError, arrays.export, _UnpickledSelf
+    errors.Error,
+    errors.LaunchError,
+    errors.UnusableTensorError,
+    arrays.export,
+    devices.of_managed_memory,
+    _UnpickledSelf,
 )
 
 __all__ = ["launcher"]

@@ -10,12 +10,12 @@ from support import DATA, compile_shared
 ON_TWO_GPUS = f"""
 import ctypes, numpy, jitops
 class OnGpu:
-    def __init__(self, index): self.index = index
+    def __init__(self, index, kind=2): self.device = [kind, index]
     def __dlpack__(self, **_):
         capsule = numpy.zeros(4, "int32").__dlpack__()
         pointer = ctypes.pythonapi.PyCapsule_GetPointer
         pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
-        (ctypes.c_int * 2).from_address(pointer(capsule, b"dltensor") + 8)[:] = [2, self.index]
+        (ctypes.c_int * 2).from_address(pointer(capsule, b"dltensor") + 8)[:] = self.device
         return capsule
 kernels = jitops.Module("fill", [{str(DATA / "fill_host.cpp")!r}], code_objects=[{str(DATA / "fill.ptx")!r}])
 """
@@ -29,7 +29,8 @@ def two_gpus(directory, driver_version=99000):
 @pytest.mark.toolchain("cuda")
 def test_mixed_gpus_each_get_their_own_library_and_code_objects(project, tmp_path):
     code = ON_TWO_GPUS + "for index in (1, 0, 1, 0): kernels.fill(OnGpu(index), 0, 0)"
-    assert project.run(code, env=two_gpus(tmp_path)).stdout.splitlines() == [
+    said = project.run(code, env=two_gpus(tmp_path)).stdout.splitlines()
+    assert [line for line in said if not line.startswith("wait")] == [
         *("load sm_90", "launch sm_90 on 1", "load sm_80", "launch sm_80 on 0"),
         *("launch sm_90 on 1", "launch sm_80 on 0"),
     ]
@@ -42,6 +43,36 @@ def test_mixed_gpus_each_get_their_own_library_and_code_objects(project, tmp_pat
     )
     project.cli("build", "ops.py", env=two_gpus(tmp_path))
     assert [record["arch"] for record in project.listing("demo")] == ["sm_80", "sm_90"]
+
+
+@pytest.fixture
+def on_two_gpus(project, tmp_path, monkeypatch):
+    """Runs code there, and gives what the driver was asked to do."""
+    monkeypatch.undo()  # back to the shared cache, so that the library is built once
+    env = {**two_gpus(tmp_path), "JITOPS_CACHE_DIR": settings.cache_dir()}
+    return lambda code: project.run(ON_TWO_GPUS + code, env=env).stdout.splitlines()
+
+
+@pytest.mark.toolchain("cuda")
+def test_an_array_of_an_unknown_stream_is_waited_for_even_if_the_call_fails(on_two_gpus):
+    code = """
+kernels.fill(OnGpu(1), 0, 0)
+try: kernels.fill(OnGpu(1), 0, 2)
+except jitops.LaunchError: pass
+"""
+    wait = "wait for 1"
+    assert on_two_gpus(code) == [wait, "load sm_90", "launch sm_90 on 1", wait, wait, wait]
+
+
+@pytest.mark.toolchain("cuda")
+def test_managed_memory_runs_on_the_gpu_that_allocated_it(on_two_gpus):
+    assert "launch sm_90 on 1" in on_two_gpus("kernels.fill(OnGpu(0, kind=13), 0, 0)")
+
+
+@pytest.mark.toolchain("cuda")
+def test_kernels_of_one_symbol_share_its_limit_on_shared_memory(on_two_gpus):
+    code = "for which, kib in (0, 16), (1, 1), (0, 16): kernels.fill_with_shared(OnGpu(1), which, kib << 10)"
+    assert on_two_gpus(code).count("launch sm_90 on 1") == 3
 
 
 @pytest.mark.toolchain("cuda")

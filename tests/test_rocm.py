@@ -208,6 +208,37 @@ def test_a_compiler_of_another_major_than_the_runtime_is_refused_before_it_build
     assert f"but this process runs HIP {major} (set ROCM_PATH" in result.stderr and not result.compiled
 
 
+@pytest.mark.parametrize(
+    "sign", ["WSL2's device file", "a ROCm build of torch", "a mapped runtime", "a name"]
+)
+def test_without_a_topology_the_runtime_is_asked(project, sign):
+    runtime = compile_shared(
+        DATA / "one_amd_gpu.c", project.root / "libamdhip64.so.7", "-DRUNTIME_VERSION=70200000"
+    )
+    give = {
+        "WSL2's device file": "amd_gpus._DEVICE_FILES = ['ops.py']",
+        "a ROCm build of torch": "import torch; torch.version.hip = '7.2'",
+        "a mapped runtime": "hip_runtime.library()",
+        "a name": "assert devices.named('cuda:0').arch == 'gfx950'",
+    }
+    project.write("torch/__init__.py", "from . import cuda, version")
+    project.write("torch/cuda.py", "is_initialized = lambda: False")
+    project.write("torch/version.py", "hip = None")
+    code = f"""
+import ctypes, pytest, jitops
+from jitops import amd_gpus, devices, hip_runtime
+amd_gpus._NODES, amd_gpus._DEVICE_FILES = "absent", []
+hip_runtime.library = lambda: ctypes.CDLL({str(runtime)!r})
+assert devices.gpu_archs() == [] and devices.named().arch == "cpu" and not hip_runtime._mapped()
+{give[sign]}
+assert devices.expand_archs(["native"]) == devices.gpu_archs() == ["gfx950"]
+assert devices.named().arch == devices.named("cuda").arch == "gfx950"
+with pytest.raises(jitops.Error, match="no arch for device 1"):
+    devices.named("cuda:1")
+"""
+    project.run(code, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.version.hip, reason="needs a ROCm build of torch")
 def test_torch_and_the_topology_agree():

@@ -53,22 +53,45 @@ static int refuse(const char* reason) { return PyErr_SetString(PyExc_ValueError,
 // The capsule stays unconsumed, so its own destructor releases the array.
 static int view_through_capsule(PyObject* object, Array* array) {
   PyObject *capsule, *stream;
-  int type_code = -1;
-  array->owner = PyObject_CallFunctionObjArgs(hooks.export_array, object, NULL);
-  if (!array->owner || !PyArg_ParseTuple(array->owner, "OO|i", &capsule, &stream, &type_code)) return -1;
-  array->stream = PyLong_AsVoidPtr(stream);
+  int type_code;
+  array->owner = call_untraced(hooks.export_array, "(O)", object);
+  if (!array->owner || !PyArg_ParseTuple(array->owner, "OOii", &capsule, &stream, &array->flags, &type_code))
+    return -1;
+  array->stream_is_unknown = stream == Py_None;
+  array->stream = array->stream_is_unknown ? NULL : PyLong_AsVoidPtr(stream);
   if (PyErr_Occurred()) return -1;
   if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
     const DlpackManaged* managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
     if (managed->version.major != 1) return refuse("it uses a DLPack version other than 1");
     array->view = managed->tensor;
-    array->read_only = managed->flags & DLPACK_READ_ONLY;
+    array->flags |= managed->flags;
   } else {
     const JitopsTensor* view = PyCapsule_GetPointer(capsule, "dltensor");
     if (!view) return -1;
     array->view = *view;
   }
   if (type_code >= 0) array->view.dtype.code = type_code;
+  return 0;
+}
+
+// The exchange API's plain view has no flags.
+static int ask_for_flags(PyObject* object, Array* array) {
+  if (!array->exchange || !array->exchange->managed_from_object) return 0;
+  DlpackManaged* managed;
+  if (array->exchange->managed_from_object(object, &managed)) return -1;
+  array->flags = managed->flags;
+  if (managed->deleter) managed->deleter(managed);
+  return 0;
+}
+
+// DLPack gives managed memory a device_id of 0, whichever GPU its library works on.
+static int place_managed(JitopsTensor* view) {
+  PyObject* ordinal =
+      call_untraced(hooks.device_of_managed, "(K)", (unsigned long long)(uintptr_t)view->data);
+  if (!ordinal) return -1;
+  view->device_type = DLPACK_CUDA;
+  view->device_id = PyLong_AsLong(ordinal);
+  Py_DECREF(ordinal);
   return 0;
 }
 
@@ -88,7 +111,7 @@ static int normalise(Array* array) {
     for (int i = view->ndim - 1; i >= 0; --i) array->strides[i] = stride, stride *= view->shape[i];
     view->strides = array->strides;
   }
-  if (view->device_type == DLPACK_CUDA_MANAGED) view->device_type = DLPACK_CUDA;
+  if (view->device_type == DLPACK_CUDA_MANAGED) return place_managed(view);
   if (view->device_type == DLPACK_CUDA_HOST || view->device_type == DLPACK_ROCM_HOST)
     view->device_type = DLPACK_CPU;
   if (view->device_type == DLPACK_CPU) view->device_id = 0;
@@ -99,7 +122,7 @@ int array_from_object(PyObject* object, Array* array) {
   ArrayType type = array_type(object);
   array->exchange = type.exchange;
   array->owner = NULL;
-  array->read_only = 0;
+  array->flags = 0;
   array->is_torchs = type.is_neg != NULL;
   if (!type.is_array && !type.exchange) return 0;
   if (type.exchange ? type.exchange->view_of_object(object, &array->view)
@@ -107,7 +130,7 @@ int array_from_object(PyObject* object, Array* array) {
     return -1;
   int lazy = type.is_neg_in_c ? take_truth(type.is_neg_in_c(object, NULL))
              : type.is_neg    ? ask(type.is_neg, object)
-                              : 0;
+                              : ask_for_flags(object, array);
   if (!lazy && type.is_conj && array->view.dtype.code == DLPACK_COMPLEX) lazy = ask(type.is_conj, object);
   if (lazy > 0) return refuse("its memory does not hold its values; pass x.resolve_neg().resolve_conj()");
   return lazy || normalise(array) ? -1 : 1;

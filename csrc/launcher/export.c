@@ -103,7 +103,7 @@ static void release_arrays(Arguments* arguments) {
 }
 
 static int bind(Export* export, int32_t device_type, int32_t device_id) {
-  PyObject* resolved = PyObject_CallFunction(export->resolve, "ii", device_type, device_id);
+  PyObject* resolved = call_untraced(export->resolve, "(ii)", device_type, device_id);
   PyObject *capsule, *arch, *current_stream;
   Library* library = NULL;
   if (resolved && PyArg_ParseTuple(resolved, "OUO", &capsule, &arch, &current_stream))
@@ -151,8 +151,11 @@ static int convert_tensor(const Export* export, const Arguments* arguments, Py_s
   if (optional && arguments->objects[i] == Py_None) return 0;
   if (!arguments->is_array[i])
     return wrong_type(export, i, arguments->objects[i], optional ? "a tensor or None" : "a tensor");
-  if (written && arguments->arrays[i].read_only)
-    return argument_error(export, i, PyExc_ValueError, "is read-only, and the op writes it");
+  if (written && arguments->arrays[i].flags & (DLPACK_READ_ONLY | DLPACK_IS_COPIED))
+    return argument_error(
+        export, i, PyExc_ValueError, "is %s, and the op writes it: %R",
+        arguments->arrays[i].flags & DLPACK_READ_ONLY ? "read-only" : "handed over as a copy",
+        Py_TYPE(arguments->objects[i]));
   value->tensor = &arguments->arrays[i].view;
   return 0;
 }
@@ -190,15 +193,16 @@ static int stream_of(const Binding* binding, const Array* array, void** stream) 
   if (!array->exchange) return *stream = array->stream, 0;
   if (binding->current_stream == Py_None || !array->is_torchs)
     return array->exchange->current_stream(binding->device_type, binding->device_id, stream);
-  PyObject* address = PyObject_CallFunction(binding->current_stream, "i", binding->device_id);
+  PyObject* address = call_untraced(binding->current_stream, "(i)", binding->device_id);
   if (!address) return -1;
   *stream = PyLong_AsVoidPtr(address);
   Py_DECREF(address);
   return PyErr_Occurred() ? -1 : 0;
 }
 
+// Sets `waits` if an array's library cannot know of the op's work: it would read or free the array under it.
 static int choose_stream(const Export* export, const Binding* binding, const Arguments* arguments,
-                         void** stream) {
+                         void** stream, int* waits) {
   *stream = NULL;
   if (binding->device_type == DLPACK_CPU) return 0;
   if (stream_of(binding, arguments->first, stream)) return -1;
@@ -206,6 +210,7 @@ static int choose_stream(const Export* export, const Binding* binding, const Arg
     const Array* array = &arguments->arrays[i];
     if (!arguments->is_array[i] || (array->exchange && array->exchange == arguments->first->exchange))
       continue;
+    if (!array->exchange && array->stream_is_unknown) *waits = 1;
     void* other;
     if (stream_of(binding, array, &other)) return -1;
     if (other != *stream)
@@ -223,13 +228,14 @@ static PyObject* run(const Export* export, const Binding* binding, const Argumen
   for (Py_ssize_t i = 0; i < arguments->count; ++i)
     if (convert(export, arguments, i, signature[i + 1], &values[i])) return NULL;
   void* stream;
-  if (choose_stream(export, binding, arguments, &stream)) return NULL;
+  int waits = binding->library->synchronous;
+  if (choose_stream(export, binding, arguments, &stream, &waits)) return NULL;
 
   Call call;
   // A launch is too short to be worth handing over the GIL, as the host's own work is not.
-  int launches_only = binding->library->device.driver && !binding->library->synchronous;
+  int launches_only = binding->library->device.driver && !waits;
   PyThreadState* thread = launches_only ? NULL : PyEval_SaveThread();
-  int status = library_run(binding->library, binding->native, stream, values, &result, &call);
+  int status = library_run(binding->library, binding->native, stream, waits, values, &result, &call);
   if (thread) PyEval_RestoreThread(thread);
 
   if (status == JITOPS_LAUNCH_ERROR)

@@ -11,11 +11,12 @@
 
 // Set once, by configure().
 extern struct Hooks {
-  PyObject* error;            // jitops.Error
-  PyObject* launch_error;     // jitops.LaunchError
-  PyObject* unusable_tensor;  // the ValueError for an array that gives no usable view
-  PyObject* export_array;     // jitops.arrays.export, for types without the exchange API
-  PyObject* unpickled_self;   // what an export's __self__ is pickled as
+  PyObject* error;              // jitops.Error
+  PyObject* launch_error;       // jitops.LaunchError
+  PyObject* unusable_tensor;    // the ValueError for an array that gives no usable view
+  PyObject* export_array;       // jitops.arrays.export, for types without the exchange API
+  PyObject* device_of_managed;  // jitops.devices.of_managed_memory
+  PyObject* unpickled_self;     // what an export's __self__ is pickled as
 } hooks;
 
 enum { MAX_FILLED_STRIDES = 8 };
@@ -23,15 +24,19 @@ enum { MAX_FILLED_STRIDES = 8 };
 typedef struct {
   JitopsTensor view;
   const DlpackExchange* exchange;
-  PyObject* owner;  // keeps the view of a plain __dlpack__ array alive; else null
-  void* stream;     // the stream of such an array
-  int read_only;
+  PyObject* owner;        // keeps the view of a plain __dlpack__ array alive; else null
+  void* stream;           // the stream of such an array
+  int stream_is_unknown;  // and `stream` is the default one
+  int flags;              // DLPack's
   int is_torchs;
   int64_t strides[MAX_FILLED_STRIDES];  // for producers that give none for compact arrays
 } Array;
 
 // arrays.c. Returns 1 and fills `array`, or 0 if the object is no array, or -1 with an exception set.
 int array_from_object(PyObject* object, Array* array);
+
+// untraced.c. As PyObject_CallFunction, with a format in parentheses.
+PyObject* call_untraced(PyObject* function, const char* format, ...);
 
 // export.c
 PyObject* make_export(PyObject* module, PyObject* arguments);

@@ -4,17 +4,21 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+
+// One for each symbol of an object, however many jitops::Kernels name it, since they share its limits.
+typedef struct Kernel {
+  DriverKernel driver;
+  struct Kernel* next;
+  char symbol[];
+} Kernel;
 
 struct LoadedObject {
   const void* image;
   void* object;
+  Kernel* kernels;
   LoadedObject* next;
 };
-
-typedef struct {
-  DriverKernel driver;
-  const char* symbol;
-} Kernel;
 
 Library* library_open(const char* path, const Driver* driver, int ordinal, const char** problem) {
   Device device = {.driver = driver, .ordinal = ordinal, .multiprocessors = 1};
@@ -43,25 +47,40 @@ __attribute__((format(printf, 2, 3))) static int launch_error(JitopsCall* call, 
   return JITOPS_LAUNCH_ERROR;
 }
 
-// Returns null, or what went wrong.
-static const char* load_once(Library* library, const void* image, void** object) {
-  const char* problem = NULL;
-  pthread_mutex_lock(&library->objects_lock);
-  LoadedObject* loaded = library->objects;
-  while (loaded && loaded->image != image) loaded = loaded->next;
-  if (loaded) {
-    *object = loaded->object;
-  } else {
-    int status = library->device.driver->load_object(image, object);
-    if (status) {
-      problem = library->device.driver->explain(status);
-    } else if ((loaded = malloc(sizeof *loaded))) {
-      *loaded = (LoadedObject){image, *object, library->objects};
-      library->objects = loaded;
-    }
+// This and the next need the library's objects_lock. They return null after explaining why in the call.
+static LoadedObject* load_once(Call* call, const char* name, const void* image) {
+  Library* library = call->library;
+  for (LoadedObject* loaded = library->objects; loaded; loaded = loaded->next)
+    if (loaded->image == image) return loaded;
+  void* object;
+  int status = library->device.driver->load_object(image, &object);
+  if (status) {
+    launch_error(&call->abi, "cannot load code object '%s': %s", name,
+                 library->device.driver->explain(status));
+    return NULL;
   }
-  pthread_mutex_unlock(&library->objects_lock);
-  return problem;
+  LoadedObject* loaded = malloc(sizeof *loaded);
+  if (!loaded) return launch_error(&call->abi, "out of memory"), NULL;
+  *loaded = (LoadedObject){image, object, NULL, library->objects};
+  return library->objects = loaded;
+}
+
+static Kernel* find_once(Call* call, const char* object_name, LoadedObject* loaded, const char* symbol) {
+  for (Kernel* kernel = loaded->kernels; kernel; kernel = kernel->next)
+    if (!strcmp(kernel->symbol, symbol)) return kernel;
+  const Driver* driver = call->library->device.driver;
+  void* handle;
+  int status = driver->find_kernel(loaded->object, symbol, &handle);
+  if (status) {
+    launch_error(&call->abi, "no kernel '%s' in code object '%s': %s", symbol, object_name,
+                 driver->explain(status));
+    return NULL;
+  }
+  Kernel* kernel = malloc(sizeof *kernel + strlen(symbol) + 1);
+  if (!kernel) return launch_error(&call->abi, "out of memory"), NULL;
+  *kernel = (Kernel){{handle, 0}, loaded->kernels};
+  strcpy(kernel->symbol, symbol);
+  return loaded->kernels = kernel;
 }
 
 static int find_kernel(JitopsCall* call, const char* object_name, const char* symbol, void** found) {
@@ -76,18 +95,11 @@ static int find_kernel(JitopsCall* call, const char* object_name, const char* sy
     *found = dlsym(library->handle, symbol);
     return *found ? JITOPS_OK : launch_error(call, "no kernel '%s' in code object '%s'", symbol, object_name);
   }
-  void *object, *handle;
-  const char* problem = load_once(library, image, &object);
-  if (problem) return launch_error(call, "cannot load code object '%s': %s", object_name, problem);
-  int status = driver->find_kernel(object, symbol, &handle);
-  if (status)
-    return launch_error(call, "no kernel '%s' in code object '%s': %s", symbol, object_name,
-                        driver->explain(status));
-  Kernel* kernel = malloc(sizeof *kernel);
-  if (!kernel) return launch_error(call, "out of memory");
-  *kernel = (Kernel){{handle, 0}, symbol};
-  *found = kernel;
-  return JITOPS_OK;
+  pthread_mutex_lock(&library->objects_lock);
+  LoadedObject* loaded = load_once((Call*)call, object_name, image);
+  *found = loaded ? find_once((Call*)call, object_name, loaded, symbol) : NULL;
+  pthread_mutex_unlock(&library->objects_lock);
+  return *found ? JITOPS_OK : JITOPS_LAUNCH_ERROR;
 }
 
 static int launch_status(JitopsCall* call, const Kernel* kernel, int status) {
@@ -121,8 +133,8 @@ static int device_attribute(JitopsCall* call, int attribute, int* value) {
 
 static const JitopsHost host = {find_kernel, launch, launch_packed, device_attribute};
 
-int library_run(Library* library, const JitopsExport* export, void* stream, const JitopsValue* arguments,
-                JitopsValue* result, Call* call) {
+int library_run(Library* library, const JitopsExport* export, void* stream, int waits,
+                const JitopsValue* arguments, JitopsValue* result, Call* call) {
   const Device* device = &library->device;
   const Driver* driver = device->driver;
   call->library = library;
@@ -135,11 +147,11 @@ int library_run(Library* library, const JitopsExport* export, void* stream, cons
   int previous, failure = driver->enter(device, &previous);
   if (failure)
     return launch_error(&call->abi, "cannot use device %d: %s", device->ordinal, driver->explain(failure));
-  int status = export->invoke(&call->abi, arguments, result);
+  if (waits) failure = driver->synchronize();
+  int status = failure ? JITOPS_OK : export->invoke(&call->abi, arguments, result);
   // Taken even after a failed check, so that the next call is not blamed for it.
   const char* pending = library->take_error ? library->take_error() : NULL;
-  if (!pending && library->synchronous && (failure = driver->synchronize()))
-    pending = driver->explain(failure);
+  if (waits && (failure || (failure = driver->synchronize())) && !pending) pending = driver->explain(failure);
   if (pending && status == JITOPS_OK) status = launch_error(&call->abi, "%s", pending);
   if (previous >= 0) driver->leave(previous);
   return status;

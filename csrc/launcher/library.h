@@ -13,7 +13,7 @@ typedef struct {
   const JitopsExport* exports;
   const char* (*take_error)(void);
   Device device;
-  int synchronous;  // waits for the device after each call
+  int synchronous;  // every call waits for the device
   pthread_mutex_t objects_lock;
   LoadedObject* objects;
 } Library;
@@ -27,5 +27,6 @@ typedef struct {
 Library* library_open(const char* path, const Driver* driver, int ordinal, const char** problem);
 
 // Runs an export with the library's device current. Returns a JITOPS status.
-int library_run(Library* library, const JitopsExport* export, void* stream, const JitopsValue* arguments,
-                JitopsValue* result, Call* call);
+// If it `waits`, all of the device's work ends before the export starts, and again before this returns.
+int library_run(Library* library, const JitopsExport* export, void* stream, int waits,
+                const JitopsValue* arguments, JitopsValue* result, Call* call);

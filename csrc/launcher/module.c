@@ -6,8 +6,8 @@
 struct Hooks hooks;
 
 static PyObject* configure(PyObject* module, PyObject* arguments) {
-  if (!PyArg_ParseTuple(arguments, "OOOOO", &hooks.error, &hooks.launch_error, &hooks.unusable_tensor,
-                        &hooks.export_array, &hooks.unpickled_self))
+  if (!PyArg_ParseTuple(arguments, "OOOOOO", &hooks.error, &hooks.launch_error, &hooks.unusable_tensor,
+                        &hooks.export_array, &hooks.device_of_managed, &hooks.unpickled_self))
     return NULL;
   Py_INCREF(arguments);  // keeps them all
   Py_RETURN_NONE;
@@ -58,4 +58,9 @@ static PyMethodDef functions[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "jitops._launcher", NULL, -1, functions};
 
-PyMODINIT_FUNC PyInit__launcher(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__launcher(void) {
+  // It does not declare Py_MOD_GIL_NOT_USED, so a free-threaded Python turns the GIL on for it.
+  PyObject* module = PyModule_Create(&definition);
+  if (module && PyModule_AddIntConstant(module, "MAX_ARGUMENTS", JITOPS_MAX_ARGUMENTS)) Py_CLEAR(module);
+  return module;
+}

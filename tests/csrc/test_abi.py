@@ -6,8 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from jitops import devices, paths
+from jitops import arrays, devices, paths
 from jitops.build import commands, toolchains
+
+needs_exchange_api = pytest.mark.skipif(
+    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this torch's dlpack.h is too old"
+)
 
 
 def assert_compiles(tmp_path, backend, headers, equal, structs):
@@ -33,6 +37,7 @@ def folded(pointer):
     return f"__builtin_constant_p(long({pointer})) ? long({pointer}) : -1"
 
 
+@needs_exchange_api
 def test_dlpack(tmp_path):
     devices_ = {
         "CPU": "CPU",
@@ -50,20 +55,29 @@ def test_dlpack(tmp_path):
         *((f"DLPACK_{ours}", f"kDL{theirs}") for ours, theirs in devices_.items()),
         *((f"jitops::DType::k{ours}", f"kDL{theirs}") for ours, theirs in codes.items()),
         *zip((devices.HOST, devices.CUDA, devices.ROCM), ("kDLCPU", "kDLCUDA", "kDLROCM"), strict=True),
-        ("DLPACK_READ_ONLY", "DLPACK_FLAG_BITMASK_READ_ONLY"),
+        *((ours, "DLPACK_FLAG_BITMASK_READ_ONLY") for ours in ("DLPACK_READ_ONLY", arrays.READ_ONLY)),
+        *((ours, "DLPACK_FLAG_BITMASK_IS_COPIED") for ours in ("DLPACK_IS_COPIED", arrays.IS_COPIED)),
         (0, "offsetof(DLManagedTensor, dl_tensor)"),
     ]
     tensor = {
         name: name for name in ("data", "ndim", "dtype.code", "dtype.bits", "shape", "strides", "byte_offset")
     }
-    exchange = {"view_of_object": "dltensor_from_py_object_no_sync", "current_stream": "current_work_stream"}
+    exchange = {
+        "view_of_object": "dltensor_from_py_object_no_sync",
+        "current_stream": "current_work_stream",
+        "managed_from_object": "managed_tensor_from_py_object_no_sync",
+    }
     structs = [
         (
             "JitopsTensor",
             "DLTensor",
             tensor | {name: f"device.{name}" for name in ("device_type", "device_id")},
         ),
-        ("DlpackManaged", "DLManagedTensorVersioned", {"flags": "flags", "tensor": "dl_tensor"}),
+        (
+            "DlpackManaged",
+            "DLManagedTensorVersioned",
+            {"deleter": "deleter", "flags": "flags", "tensor": "dl_tensor"},
+        ),
         ("DlpackExchange", "DLPackExchangeAPI", exchange),
     ]
     assert_compiles(tmp_path, "cpu", ["ATen/dlpack.h", "launcher/dlpack.h", "jitops/dtype.h"], equal, structs)
@@ -77,6 +91,7 @@ def test_cuda(tmp_path):
         ("CUDA_PROGRAMMATIC_SERIALIZATION", "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"),
         (devices._COMPUTE_CAPABILITY_MAJOR, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR"),
         (devices._COMPUTE_CAPABILITY_MINOR, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR"),
+        (devices._POINTER_DEVICE_ORDINAL, "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL"),
     ]
     config = {
         "block": "blockDimX",

@@ -2,7 +2,9 @@
 #include <string.h>
 
 int hipRuntimeGetVersion(int* version) { return *version = RUNTIME_VERSION, 0; }
+int hipGetDeviceCount(int* count) { return *count = 1, 0; }
 int hipGetDevicePropertiesR0600(char* properties, int device) {
+  if (device) return 101;
   return strcpy(properties + 1160, "gfx950:sramecc+:xnack-"), 0;
 }
 int hipDeviceGetAttribute(int* value, int attribute, int device) { return *value = 256, 0; }

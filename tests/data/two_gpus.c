@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 static long current = 0, pushed_over;
+static unsigned shared_limit = 48 * 1024;
 
 int cuInit(int flags) { return 0; }
 int cuDriverGetVersion(int* version) { return *version = DRIVER_VERSION, 0; }
@@ -15,14 +16,16 @@ int cuCtxGetCurrent(long* context) { return *context = current, 0; }
 int cuCtxGetDevice(int* device) { return *device = current, 0; }
 int cuCtxPushCurrent_v2(long context) { return pushed_over = current, current = context, 0; }
 int cuCtxPopCurrent_v2(long* context) { return current = pushed_over, 0; }
-int cuCtxSynchronize(void) { return 0; }
+int cuCtxSynchronize(void) { return printf("wait for %ld\n", current), 0; }
+int cuPointerGetAttribute(int* ordinal, int attribute, long address) { return *ordinal = 1, 0; }
 int cuLibraryLoadData(long* library, const unsigned char* elf) {
   *library = elf[8] >= 8 ? elf[49] : elf[48];
   return printf("load sm_%ld\n", *library), 0;
 }
 int cuLibraryGetKernel(long* kernel, long library) { return *kernel = library, 0; }
-int cuKernelSetAttribute(void) { return 0; }
-int cuLaunchKernelEx(void* config, long kernel) {
+int cuKernelSetAttribute(int attribute, int bytes) { return shared_limit = bytes, 0; }
+int cuLaunchKernelEx(const unsigned* config, long kernel) {
+  if (config[6] > shared_limit) return 1;
   return printf("launch sm_%ld on %ld\n", kernel, current), 0;
 }
 int cuGetErrorString(int status, const char** text) { return 1; }

@@ -1,0 +1,45 @@
+// Calling Python out of torch.compile's sight. After a graph break it compiles every frame that starts, a
+// callback's too, and would make a constant of the stream that it saw first. A wrapper in Python would be
+// such a frame itself.
+#include "launcher.h"
+
+// Dynamo's function that swaps this thread's frame hook. Null until Dynamo is imported, or on an exception.
+static PyObject* hook_setter(void) {
+  static PyObject *setter, *dynamo_name;
+  if (setter) return setter;
+  if (!dynamo_name && !(dynamo_name = PyUnicode_InternFromString("torch._dynamo"))) return NULL;
+  PyObject* dynamo = PyDict_GetItem(PyImport_GetModuleDict(), dynamo_name);
+  if (!dynamo || dynamo == Py_None) return NULL;
+  // By attributes, since torch 2.4 cannot import its extension's submodules.
+  const char* const path[] = {"_dynamo", "eval_frame", "set_eval_frame"};
+  PyObject* found = PyImport_ImportModule("torch._C");
+  for (int i = 0; i < 3 && found; ++i) {
+    PyObject* parent = found;
+    found = PyObject_GetAttrString(parent, path[i]);
+    Py_DECREF(parent);
+  }
+  return setter = found;
+}
+
+PyObject* call_untraced(PyObject* function, const char* format, ...) {
+  PyObject* setter = hook_setter();
+  if (!setter && PyErr_Occurred()) return NULL;
+  PyObject* hook = setter ? PyObject_CallFunctionObjArgs(setter, Py_None, NULL) : Py_NewRef(Py_None);
+  if (!hook) return NULL;
+  va_list values;
+  va_start(values, format);
+  PyObject* arguments = Py_VaBuildValue(format, values);
+  va_end(values);
+  PyObject* result = arguments ? PyObject_CallObject(function, arguments) : NULL;
+  Py_XDECREF(arguments);
+  if (hook != Py_None) {
+    PyObject *type, *exception, *traceback;
+    PyErr_Fetch(&type, &exception, &traceback);
+    PyObject* none = PyObject_CallFunctionObjArgs(setter, hook, NULL);
+    if (!none) Py_CLEAR(result);
+    Py_XDECREF(none);
+    if (type) PyErr_Restore(type, exception, traceback);
+  }
+  Py_DECREF(hook);
+  return result;
+}
