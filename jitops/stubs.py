@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from jitops.library import Stub
+from jitops.native import launcher
 
 # An annotation's name in a torch schema, and its letter in abi.h.
 _TENSORS: dict[object, tuple[str, str]] = {
@@ -49,6 +50,11 @@ class StubSignature:
         if any(result is not torch.Tensor for result in results):
             raise TypeError(f"{self.name} must return None, a Tensor, a tuple of Tensors or one scalar")
         self.result_count = len(results)
+        if (count := self.result_count + len(self.names)) > launcher.MAX_ARGUMENTS:
+            raise TypeError(
+                f"{self.name} has {count} parameters and tensor results, "
+                f"but an export takes at most {launcher.MAX_ARGUMENTS} arguments"
+            )
 
     def _type_of(self, parameter: inspect.Parameter, hints: dict[str, Any]) -> tuple[str, str]:
         hint = hints.get(parameter.name)

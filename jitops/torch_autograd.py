@@ -11,8 +11,9 @@ from jitops.stubs import StubSignature
 
 
 class Autograd:
-    def __init__(self, overload: torch._ops.OpOverload, signature: StubSignature) -> None:
-        self._overload = overload
+    overload: torch._ops.OpOverload  # set once the op is defined
+
+    def __init__(self, signature: StubSignature) -> None:
         self._signature = signature
         self._backward: Callable[..., Any] | None = None
         self._setup_context: Callable[..., None] | None = None
@@ -52,7 +53,7 @@ class Autograd:
 
     def _below_autograd(self, *arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return self._overload(*arguments)
+            return self.overload(*arguments)
 
     def recording(self, compute: Callable[..., Any]) -> Callable[..., Any]:
         """`compute`, with the op's backward in the graph."""

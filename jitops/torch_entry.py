@@ -6,7 +6,6 @@ It is compiled once per op, so that it has the stub's own parameters and default
 
 import numbers
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -45,7 +44,13 @@ _SCALAR_TYPES: dict[type, tuple[type, ...]] = {
 
 # Its own names start with two underscores, to stay clear of the stub's parameters.
 _TEMPLATE = """
-def enclose(__overload, __dispatch, __record, __stub, __variant, __exports, __fallback):
+def enclose(__signature, __record, __stub, __variant, __exports, __fallback):
+    __overload = None
+
+    def __dispatch_to(overload):
+        nonlocal __overload
+        __overload = overload
+
     def __run({arguments}):
         __export = __exports[{variant}]
         {results} = __stub({arguments})
@@ -66,22 +71,21 @@ def enclose(__overload, __dispatch, __record, __stub, __variant, __exports, __fa
                 pass
         elif __record and _is_plain_but_for_grad({guarded}) and _autograd_comes_first(__overload):
             return __record({arguments})
-        return __dispatch({arguments})
+        return _dispatch(__overload, __signature, {arguments})
 
-    return {name}, __run
+    return {name}, __run, __dispatch_to
 """
 
 
 def compile_entry(
     stub: Function,
     signature: StubSignature,
-    overload: torch._ops.OpOverload,
     variant: Function | None,
     exports: Mapping[object, Function],
     fallback: Function | None,
     autograd: Autograd,
-) -> tuple[Function, Function]:
-    """The function for users, and the kernel that it or the dispatcher runs."""
+) -> tuple[Function, Function, Callable[[torch._ops.OpOverload], None]]:
+    """The function for users, the kernel that it or the dispatcher runs, and the way to give it its op."""
     names, arguments = signature.names, ", ".join(signature.names)
     results = [f"__result{index}" for index in range(signature.result_count)]
     tensors = [names[index] for index in dict.fromkeys(signature.required + signature.tensors)]
@@ -101,13 +105,11 @@ def compile_entry(
     # Autograd calls the entry again with grad mode off, and that call is plain.
     record = autograd.recording(lambda *arguments: entry(*arguments)) if autograd.is_possible else None
     entry: Function
-    entry, run = defined["enclose"](
-        overload, partial(_dispatch, overload, signature), record, stub, variant, exports, fallback
-    )
+    entry, run, dispatch_to = defined["enclose"](signature, record, stub, variant, exports, fallback)
     # Not functools.wraps: whoever follows __wrapped__ would call the stub, which computes nothing.
     for attribute in ("__defaults__", "__module__", "__qualname__", "__doc__", "__annotations__"):
         setattr(entry, attribute, getattr(stub, attribute))
-    return entry, run
+    return entry, run, dispatch_to
 
 
 def _autograd_comes_first(overload: torch._ops.OpOverload) -> bool:
@@ -128,7 +130,16 @@ def _without_grad(function: Function, *arguments: Any) -> Any:
 
 def _mark_written(*tensors: torch.Tensor | None) -> None:
     # Or autograd would differentiate through a saved tensor's new contents.
-    torch._C._increment_version([tensor for tensor in tensors if tensor is not None])
+    _increment_versions([tensor for tensor in tensors if tensor is not None])
+
+
+def _increment_one_by_one(tensors: list[Any]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch._C._increment_version(tensor)
+
+
+_increment_versions = torch._C._increment_version if torch.__version__ >= "2.5" else _increment_one_by_one
 
 
 def _dispatch(overload: torch._ops.OpOverload, signature: StubSignature, *arguments: Any) -> Any:

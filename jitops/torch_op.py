@@ -1,6 +1,6 @@
 """@jitops.op: an export as a torch.library op."""
 
-import re
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
@@ -10,14 +10,13 @@ from jitops.module import Module
 from jitops.stubs import StubSignature
 from jitops.torch_autograd import Autograd
 from jitops.torch_entry import compile_entry
+from jitops.torch_names import Namespace
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
 
 # Users' ops have a namespace of their own, so that the shipped ops' names never depend on import order.
-_SHIPPED, _USERS = "jitops", "jitops_ext"
-_libraries = {namespace: torch.library.Library(namespace, "FRAGMENT") for namespace in (_SHIPPED, _USERS)}
-_taken_names: set[tuple[str, str]] = set()
+_SHIPPED, _USERS = Namespace("jitops"), Namespace("jitops_ext")
 
 
 class Op(Protocol[Parameters, Result]):
@@ -61,55 +60,74 @@ def op(
 
     def decorate(stub: Callable[Parameters, Result]) -> Op[Parameters, Result]:
         signature = StubSignature(stub, mutates)
-        exports = _Exports(module, export or stub.__name__, signature, fallback)
-        shipped = stub.__module__.startswith("jitops.")
-        library = _libraries[_SHIPPED if shipped else _USERS]
-        overload = _define(
-            library, name or (stub.__name__ if shipped else f"{stub.__module__}.{stub.__name__}"), signature
+        exports = _Exports(
+            module, export or stub.__name__, signature, fallback, is_chosen=variant is not None
         )
-        autograd = Autograd(overload, signature)
-        entry, run = compile_entry(stub, signature, overload, variant, exports, fallback, autograd)
-        library.impl(overload, run, "CompositeExplicitAutograd")
-        library.impl(overload, _meta_kernel(stub, signature, overload), "Meta")
-        library.impl(overload, autograd.kernel, "Autograd")
-        vars(entry).update(overload=overload, register_autograd=autograd.register)
+        autograd = Autograd(signature)
+        entry, run, dispatch_to = compile_entry(stub, signature, variant, exports, fallback, autograd)
+
+        def implement(library: torch.library.Library, overload: torch._ops.OpOverload) -> None:
+            library.impl(overload, run, "CompositeExplicitAutograd")
+            library.impl(overload, _meta_kernel(stub, signature, overload), "Meta")
+            library.impl(overload, autograd.kernel, "Autograd")
+            autograd.overload = overload
+            dispatch_to(overload)
+            vars(entry).update(overload=overload, register_autograd=autograd.register)
+
+        if stub.__module__.startswith("jitops."):
+            _SHIPPED.declare(name or stub.__name__, signature.schema(), implement)
+        else:
+            _USERS.declare(name or f"{stub.__module__}.{stub.__name__}", signature.schema(), implement)
         return cast(Op[Parameters, Result], entry)
 
     return decorate
 
 
 class _Exports(dict[object, Callable[..., Any]]):
-    """The export in each variant, by what the op's `variant` function returned."""
+    """The export in each variant, by what the op's `variant` function returned, or by None if it has none."""
 
     def __init__(
-        self, module: Module, name: str, signature: StubSignature, fallback: Callable[..., Any] | None
+        self,
+        module: Module,
+        name: str,
+        signature: StubSignature,
+        fallback: Callable[..., Any] | None,
+        *,
+        is_chosen: bool,
     ) -> None:
         self.module, self.name, self.signature, self.has_fallback = module, name, signature, bool(fallback)
+        # 1 and 1.0 are one key to a dict, but two texts to a macro.
+        self.by_spelling: dict[str, Callable[..., Any]] = {}
+        self.is_chosen = is_chosen
         if fallback:
             self[fallback] = torch.no_grad()(fallback)
 
-    def __missing__(self, key: object) -> Callable[..., Any]:
-        if callable(key):
-            return key
-        module = key if isinstance(key, Module) else self.module
-        if module is not key and len(module.variants) > 1:
-            values = key if isinstance(key, tuple) else (key,)
-            module = module.variant(**dict(zip(module.variants[0], values, strict=True)))
-        library = module._only_library()
-        self[key] = library.export(self.name, self.signature.expectation(), has_fallback=self.has_fallback)
-        return self[key]
+    def __missing__(self, choice: object) -> Callable[..., Any]:
+        if callable(choice) and not isinstance(choice, type):  # as numpy.float32 is
+            return choice
+        if known := self.by_spelling.get(repr(choice)):
+            return known
+        values = choice if isinstance(choice, tuple) else (choice,)
+        library = self._module_for(choice, values)._only_library()
+        export = library.export(self.name, self.signature.expectation(), has_fallback=self.has_fallback)
+        if any(isinstance(value, numbers.Number) for value in values):
+            self.by_spelling[repr(choice)] = export
+        else:
+            self[choice] = export
+        return export
 
-
-def _define(library: torch.library.Library, name: str, signature: StubSignature) -> torch._ops.OpOverload:
-    """An op that is declared again, as after an edit in a notebook, gets a name of its own."""
-    base = unique = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
-    serial = 1
-    while (library.ns, unique) in _taken_names:
-        serial += 1
-        unique = f"{base}_{serial}"
-    _taken_names.add((library.ns, unique))
-    library.define(unique + signature.schema(), tags=(torch.Tag.pt2_compliant_tag,))
-    return cast(torch._ops.OpOverload, getattr(getattr(torch.ops, library.ns), unique).default)
+    def _module_for(self, choice: object, values: tuple[object, ...]) -> Module:
+        if isinstance(choice, Module):
+            return choice
+        macros = list(self.module.variants[0])
+        if choice is None and not (self.is_chosen and macros):
+            return self.module
+        if len(values) != len(macros):
+            raise ValueError(
+                f"{self.signature.name}: variant= gave {choice!r}, but module {self.module.name} "
+                + (f"takes one value for each of {macros}" if macros else "has no variants")
+            )
+        return self.module.variant(**dict(zip(macros, values, strict=True)))
 
 
 def _meta_kernel(

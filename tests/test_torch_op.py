@@ -1,5 +1,6 @@
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
@@ -151,6 +152,7 @@ def test_nothing_is_recorded_where_torch_excludes_autograd(excluded):
     assert [(result.tolist(), result.requires_grad) for result in results] == [([3] * 4, False)] * 3
 
 
+@pytest.mark.skipif(not hasattr(torch.library, "register_autocast"), reason="this torch has no such rules")
 def test_a_recorded_call_obeys_the_ops_autocast_rule():
     @jitops.op(kernels, export="scale")
     def scale_in_float32(x: Tensor, factor: float) -> Tensor:
@@ -283,14 +285,73 @@ assert jitops.ops.triton.activation.act_mul_and_fp8_group_quant and jitops.ops.t
 """)
 
 
+MARK = """
+#include <jitops/op.h>
+void mark(jitops::MutTensor out, jitops::Tensor x) { *out.data<float>() = MARK; }
+JITOPS_EXPORT(mark);
+"""
+
+
+def marks(*values):
+    return jitops.load_inline("marks", MARK, language="cpp", variants={"MARK": values})
+
+
+def choosing(module):
+    """A function that runs an op whose `variant` gives its argument."""
+    choices = []
+
+    @jitops.op(module, variant=lambda x: choices[-1])
+    def mark(x: Tensor) -> Tensor:
+        return torch.empty_like(x)
+
+    return lambda choice: choices.append(choice) or mark(torch.zeros(1)).item()
+
+
+@pytest.mark.parametrize("module", [marks(1, 2), marks(1), marks(1, 3).variant(MARK=1)], ids=repr)
+def test_a_choice_is_checked_however_many_variants_there_are(module):
+    run = choosing(module)
+    assert [run(choice) for choice in (1, True, "1", (1,), np.int64(1))] == [1] * 5
+    for choice in (3, 1.0, (1.0,), None):
+        with pytest.raises(ValueError, match="marks does not support MARK="):
+            run(choice)
+    with pytest.raises(ValueError, match=r"gave \(1, 1\), but module marks takes one value for each of"):
+        run((1, 1))
+
+
+def test_equal_choices_may_be_different_variants():
+    run = choosing(marks(0.0, -0.0))
+    assert [str(run(choice)) for choice in (0.0, -0.0, (0.0,), (-0.0,))] == ["0.0", "-0.0"] * 2
+
+
+def test_a_module_without_variants_offers_no_choice():
+    run = choosing(jitops.load_inline("other_marks", MARK, language="cpp", defines={"MARK": 3}))
+    assert run(None) == run(()) == 3
+    with pytest.raises(ValueError, match="gave 64, but module other_marks has no variants"):
+        run(64)
+
+
+def test_the_limit_on_arguments():
+    def taking(count):
+        parameters = ", ".join(f"int a{i}" for i in range(count - 1))
+        source = f"void last(jitops::MutTensor out, {parameters}) {{ *out.data<float>() = a{count - 2}; }}"
+        module = jitops.load_inline("many", f"#include <jitops/op.h>\n{source}\nJITOPS_EXPORT(last);")
+        scope = {"torch": torch, "__name__": __name__}
+        stub = ", ".join(f"a{i}: int" for i in range(count - 1))
+        exec(f"def last({stub}) -> torch.Tensor: return torch.empty(1)", scope)
+        return module, scope["last"]
+
+    module, stub = taking(64)
+    assert jitops.op(module)(stub)(*range(63)).item() == 62
+    module, stub = taking(65)
+    with pytest.raises(TypeError, match=r"last has 65 parameters and tensor results, but .* at most 64"):
+        jitops.op(module)(stub)
+    with pytest.raises(jitops.BuildError, match="an export takes at most 64 arguments"):
+        module.build("cpu")
+
+
 def test_a_variant_function_may_choose_another_module_or_the_fallback():
-    source = """
-        #include <jitops/op.h>
-        void mark(jitops::MutTensor out, jitops::Tensor x) { *out.data<float>() = MARK; }
-        JITOPS_EXPORT(mark);
-    """
-    first = jitops.load_inline("marks", source, language="cpp", variants={"MARK": (1, 2)})
-    second = jitops.load_inline("other_marks", source, language="cpp", defines={"MARK": 3})
+    first = marks(1, 2)
+    second = jitops.load_inline("other_marks", MARK, language="cpp", defines={"MARK": 3})
 
     def in_torch(out, x):
         out.fill_(4)

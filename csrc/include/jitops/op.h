@@ -145,7 +145,8 @@ JITOPS_DETAIL_COLD inline int report_exception(JitopsCall* call) {
 
 template <class Result, class... Parameters>
 struct Signature {
-  static_assert(sizeof...(Parameters) <= JITOPS_MAX_ARGUMENTS, "an export takes at most 64 arguments");
+  static_assert(sizeof...(Parameters) <= JITOPS_MAX_ARGUMENTS,
+                "an export takes at most 64 arguments: pack the others into a tensor");
   static constexpr char kinds[] = {Wire<Result>::kind, Wire<Parameters>::kind..., 0};
   using Positions = CountTo<sizeof...(Parameters)>;
 
