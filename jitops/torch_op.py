@@ -1,7 +1,7 @@
 """@jitops.op: an export as a torch.library op."""
 
-import numbers
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch
@@ -96,7 +96,6 @@ class _Exports(dict[object, Callable[..., Any]]):
         is_chosen: bool,
     ) -> None:
         self.module, self.name, self.signature, self.has_fallback = module, name, signature, bool(fallback)
-        # 1 and 1.0 are one key to a dict, but two texts to a macro.
         self.by_spelling: dict[str, Callable[..., Any]] = {}
         self.is_chosen = is_chosen
         if fallback:
@@ -110,11 +109,17 @@ class _Exports(dict[object, Callable[..., Any]]):
         values = choice if isinstance(choice, tuple) else (choice,)
         library = self._module_for(choice, values)._only_library()
         export = library.export(self.name, self.signature.expectation(), has_fallback=self.has_fallback)
-        if any(isinstance(value, numbers.Number) for value in values):
+        if not isinstance(choice, Module) and self._has_equal_variants:
             self.by_spelling[repr(choice)] = export
         else:
             self[choice] = export
         return export
+
+    @cached_property
+    def _has_equal_variants(self) -> bool:
+        """Such as 1 and 1.0, or 0.0 and -0.0, which would be one key."""
+        variants = self.module.variants
+        return len({tuple(map(_value_of, variant.values())) for variant in variants}) < len(variants)
 
     def _module_for(self, choice: object, values: tuple[object, ...]) -> Module:
         if isinstance(choice, Module):
@@ -128,6 +133,13 @@ class _Exports(dict[object, Callable[..., Any]]):
                 + (f"takes one value for each of {macros}" if macros else "has no variants")
             )
         return self.module.variant(**dict(zip(macros, values, strict=True)))
+
+
+def _value_of(macro_text: str) -> float | str:
+    try:
+        return float({"True": "1", "False": "0"}.get(macro_text, macro_text))
+    except ValueError:
+        return macro_text
 
 
 def _meta_kernel(

@@ -310,8 +310,8 @@ def choosing(module):
 @pytest.mark.parametrize("module", [marks(1, 2), marks(1), marks(1, 3).variant(MARK=1)], ids=repr)
 def test_a_choice_is_checked_however_many_variants_there_are(module):
     run = choosing(module)
-    assert [run(choice) for choice in (1, True, "1", (1,), np.int64(1))] == [1] * 5
-    for choice in (3, 1.0, (1.0,), None):
+    assert [run(choice) for choice in (True, 1, "1", (1,), np.int64(1))] == [1] * 5
+    for choice in (3, 1.5, (0,), None):
         with pytest.raises(ValueError, match="marks does not support MARK="):
             run(choice)
     with pytest.raises(ValueError, match=r"gave \(1, 1\), but module marks takes one value for each of"):
@@ -321,6 +321,8 @@ def test_a_choice_is_checked_however_many_variants_there_are(module):
 def test_equal_choices_may_be_different_variants():
     run = choosing(marks(0.0, -0.0))
     assert [str(run(choice)) for choice in (0.0, -0.0, (0.0,), (-0.0,))] == ["0.0", "-0.0"] * 2
+    with pytest.raises(ValueError, match=r"does not support MARK=0\. "):
+        run(False)
 
 
 def test_a_module_without_variants_offers_no_choice():
