@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: the launcher extension, and the commit stamp of a wheel or sdist."""
+"""What pyproject.toml cannot say: the launcher and the tracer, and the commit stamp of a wheel or sdist."""
 
 import subprocess
 import sysconfig
@@ -45,8 +45,16 @@ launcher = Extension(
     py_limited_api=is_limited,
 )
 
+# No Python module, but a plain library that is preloaded into compilers.
+tracer = Extension(
+    "jitops._tracer",
+    sources=["csrc/tracer/tracer.c"],
+    extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+    py_limited_api=is_limited,
+)
+
 setup(
-    ext_modules=[launcher],
+    ext_modules=[launcher, tracer],
     cmdclass={"build_py": StampedBuild, "sdist": StampedSdist},
     options={"bdist_wheel": {"py_limited_api": "cp310"}} if is_limited else {},
 )

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jitops import ops
+from jitops import forking, ops
 from jitops.errors import BuildError, Error, LaunchError, NotBuiltError, ToolchainError
 from jitops.module import Availability, Module, load_inline
 
@@ -40,11 +40,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "dtypes":
-        return import_module("jitops.dtypes")
-    if name not in _HOMES:
+    if name != "dtypes" and name not in _HOMES:
         raise AttributeError(f"module 'jitops' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    with forking.held_off():
+        if name == "dtypes":
+            return import_module("jitops.dtypes")
+        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
     return value
 
 

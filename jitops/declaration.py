@@ -1,14 +1,15 @@
 """What a Module was told, checked and made plain. Nothing here touches a file."""
 
-import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from jitops import archs
+from jitops import archs, limits
 from jitops.build.recipe import CODE_OBJECT_SUFFIXES, SOURCE_SUFFIXES, Recipe, Source, Variant
 from jitops.errors import Error
+from jitops.variants import Numbers, Product
 
 Item = TypeVar("Item")
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -29,10 +30,14 @@ def check_module_name(name: str) -> str:
 
 
 def macro_text(value: object) -> str:
-    """A value as the text of a macro. A dtype of torch, NumPy or CuPy gives its bare name."""
+    """A value as the text of a macro. A dtype or scalar type of torch, NumPy, CuPy or JAX gives its name."""
     if value is None or isinstance(value, str):
         return value or ""
-    return str(int(value)) if isinstance(value, bool) else str(value).removeprefix("torch.")
+    if isinstance(value, type) and hasattr(value, "dtype"):  # such as np.float32
+        return value.__name__
+    if isinstance(value, bool) or type(value).__name__ in ("bool", "bool_"):  # NumPy's too
+        return str(int(bool(value)))
+    return str(value).removeprefix("torch.")
 
 
 def _selector(text: str) -> str:
@@ -68,7 +73,12 @@ def _one_line(what: str, text: str) -> str:
 def _absolute(path: StrPath) -> str:
     # Not normalised, because `..` after a symlink does not cancel it.
     text = _one_line("the path", os.fspath(path))
-    return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
+    try:
+        return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
+    except FileNotFoundError:
+        raise ValueError(
+            f"the path {text!r} is relative, and the working directory has been deleted"
+        ) from None
 
 
 def _source(given: StrPath | Source, suffixes: Sequence[str]) -> Source:
@@ -98,13 +108,24 @@ def _define(name: str, value: object) -> tuple[str, str]:
     return name, text
 
 
-def _variants(given: Variants) -> list[Variant]:
+def _values(macro: str, given: Iterable[object]) -> Sequence[str]:
+    if isinstance(given, range):
+        _define(macro, None)
+        return Numbers(given)
+    return list(dict.fromkeys(_define(macro, value)[1] for value in _listed(macro, given)))
+
+
+def _variants(given: Variants) -> Sequence[Variant]:
+    found: Sequence[Variant] = []
     if isinstance(given, Mapping):
-        axes = [[(axis, value) for value in _listed(axis, values)] for axis, values in given.items()]
-        given = [dict(choice) for choice in itertools.product(*axes)]
-    if not given or any(variant.keys() != given[0].keys() for variant in given):
+        found = Product({macro: _values(macro, values) for macro, values in given.items()})
+    elif all(variant.keys() == given[0].keys() for variant in given):
+        found = list(
+            dict.fromkeys(tuple(_define(macro, each[macro]) for macro in given[0]) for each in given)
+        )
+    if not found:
         raise ValueError("variants must list at least one value for each macro, and the same macros in each")
-    return list(dict.fromkeys(tuple(_define(axis, variant[axis]) for axis in given[0]) for variant in given))
+    return found
 
 
 class Declaration:
@@ -154,17 +175,20 @@ class Declaration:
         def chosen(items: list[tuple[str, Item]]) -> tuple[Item, ...]:
             return tuple(item for selector, item in items if _selects(selector, arch))
 
-        code_objects = chosen(self.code_objects)
-        names = [name for name, _ in code_objects]
-        if len(set(names)) < len(names):
+        sources, code_objects = tuple(dict.fromkeys(chosen(self.sources))), chosen(self.code_objects)
+        if (units := len(sources) + len(code_objects)) > limits.UNITS_PER_LIBRARY:
             raise ValueError(
-                f"module {self.name} has two code objects called {max(names, key=names.count)!r}"
+                f"module {self.name} has {units:,} sources and code objects, and a library may have at most "
+                f"{limits.UNITS_PER_LIBRARY:,}: split it into several modules"
             )
+        for name, uses in Counter(name for name, _ in code_objects).items():
+            if uses > 1:
+                raise ValueError(f"module {self.name} has two code objects called {name!r}")
         return Recipe(
             module=self.name,
             variant=variant,
             arch=arch,
-            sources=tuple(dict.fromkeys(chosen(self.sources))),
+            sources=sources,
             code_objects=code_objects,
             include_dirs=self.include_dirs,
             depends=self.depends,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jitops import settings
+from jitops import forking, settings
 from jitops.build.recipe import Variant
 from jitops.declaration import Declaration
 from jitops.errors import Error
@@ -48,6 +48,7 @@ class Library:
         self._bindings: dict[tuple[int, int], Binding] = {}
         self._given_up: dict[tuple[int, int], str] = {}
 
+    @forking.held_off()
     def export(
         self, name: str, stub: Stub | None = None, *, has_fallback: bool = False
     ) -> Callable[..., Any]:
@@ -58,6 +59,7 @@ class Library:
         again = (_export_again, (self._declaration, self._variant, name, stub, has_fallback))
         return launcher.make_export(label, name, stub.parameter_names if stub else (), resolve, again)
 
+    @forking.held_off()
     def load_if_cached(self, device: "Device") -> bool:
         """Whether a cache has the library. If so it is now loaded, and cleaning cannot take it away."""
         from jitops import loading
@@ -68,6 +70,7 @@ class Library:
                 self._paths[device.arch] = found[1]
         return device.arch in self._paths
 
+    @forking.held_off()
     def _resolve(
         self, name: str, stub: Stub | None, has_fallback: bool, device_type: int, index: int
     ) -> Binding:

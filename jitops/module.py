@@ -1,14 +1,18 @@
 """Module: the declaration of an op library, and the way to its exports."""
 
+import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jitops import forking, limits
 from jitops.build.recipe import Source, Variant, describe_variant
 from jitops.declaration import Declaration, PerArch, StrPath, Variants, macro_text
 from jitops.library import Library
+from jitops.variants import AsDicts, count, summary
 
 # The CLI watches this while it runs a user's file, to find modules that no global name refers to.
 observers: list[Callable[[Declaration], None]] = []
@@ -60,13 +64,14 @@ class Module:
             {} if variants is None else variants,
             _declaring_file(),
         )
-        self._adopt(declaration, {variant: Library(declaration, variant) for variant in declaration.variants})
+        self._adopt(declaration, declaration.variants)
         for observe in observers:
             observe(declaration)
 
-    def _adopt(self, declaration: Declaration, libraries: dict[Variant, Library]) -> None:
+    def _adopt(self, declaration: Declaration, variants: Sequence[Variant]) -> None:
         self._declaration = declaration
-        self._libraries = libraries
+        self._variants = variants
+        self._library = Library(declaration, variants[0]) if count(variants) == 1 else None
         self._narrowed: dict[Variant, Module] = {}
 
     @property
@@ -74,16 +79,21 @@ class Module:
         return self._declaration.name
 
     @property
-    def variants(self) -> list[dict[str, str]]:
-        return [dict(variant) for variant in self._libraries]
+    def variants(self) -> Sequence[dict[str, str]]:
+        """A list, unless there are more than one command builds."""
+        lazy = AsDicts(self._variants)
+        return lazy if count(self._variants) > limits.LIBRARIES_PER_COMMAND else list(lazy)
 
     def variant(self, **choice: object) -> "Module":
         """This module with one value for each of its variants' macros."""
         chosen = self._choose(choice)
-        if chosen not in self._narrowed:
-            self._narrowed[chosen] = _module_of(self._declaration, {chosen: self._libraries[chosen]})
-        return self._narrowed[chosen]
+        if self._library:
+            return self
+        return self._narrowed.get(chosen) or self._narrowed.setdefault(
+            chosen, _module_of(self._declaration, [chosen])
+        )
 
+    @forking.held_off()
     def build(self, arch: str = "native") -> Path:
         """Builds the library, unless the cache has it, and returns its path. Loads nothing."""
         from jitops import devices
@@ -93,18 +103,18 @@ class Module:
             raise ValueError(f"{arch!r} means several archs ({', '.join(archs)}): call build_all()")
         return self.build_all(archs[0])[0]
 
+    @forking.held_off()
     def build_all(self, *archs: str) -> list[Path]:
         """Builds every variant for each arch, in parallel, and returns the libraries' paths."""
         from jitops import devices
         from jitops.build import builder
 
-        recipes = [
-            self._declaration.recipe(variant, arch)
-            for arch in devices.expand_archs(archs)
-            for variant in self._libraries
-        ]
+        chosen = devices.expand_archs(archs)
+        limits.check_library_count(len(chosen) * count(self._variants))
+        recipes = [self._declaration.recipe(variant, arch) for arch in chosen for variant in self._variants]
         return [Path(target.result().library) for target in builder.build(recipes)]
 
+    @forking.held_off()
     def available(self, device: object = None) -> Availability:
         """Whether calls on a device will work: by default the current GPU, or the CPU if there is none.
 
@@ -114,7 +124,8 @@ class Module:
 
         try:
             found = devices.named(device)
-            loading.prove_loadable([self._declaration.recipe(v, found.arch) for v in self._libraries], found)
+            variants = itertools.islice(self._variants, limits.LIBRARIES_PER_COMMAND)
+            loading.prove_loadable((self._declaration.recipe(v, found.arch) for v in variants), found)
         except Exception as error:
             return Availability(False, str(error))
         return Availability(True)
@@ -128,7 +139,7 @@ class Module:
     def __getattr__(self, export: str) -> Callable[..., Any]:
         if export.startswith("_"):
             raise AttributeError(export)
-        if len(self._libraries) > 1:
+        if not self._library:
             raise AttributeError(self._choice_needed())
         function = self.__dict__[export] = self[export]
         return function
@@ -137,23 +148,24 @@ class Module:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        unloaded = {variant: Library(self._declaration, variant) for variant in self._libraries}
-        return _module_of, (self._declaration, unloaded)
+        return _module_of, (self._declaration, self._variants)
 
     def __repr__(self) -> str:
-        variants = [describe_variant(variant) for variant in self._libraries if variant]
-        return f"<jitops.Module {' '.join([self.name, *variants])}>"
+        return f"<jitops.Module {f'{self.name} {summary(self._variants)}'.strip()}>"
 
     def _choose(self, choice: Mapping[str, object]) -> Variant:
         macros = self._macros()
         if choice.keys() != set(macros):
             raise TypeError(f"a variant of {self.name} is chosen by {macros}, not by {list(choice)}")
         chosen = tuple((macro, macro_text(choice[macro])) for macro in macros)
-        if chosen not in self._libraries:
-            offered = "; ".join(map(describe_variant, self._libraries))
-            is_dtype = any(type(value).__name__.lower().endswith("dtype") for value in choice.values())
+        if chosen not in self._narrowed and chosen not in self._variants:
+            is_dtype = any(
+                isinstance(value, type) or type(value).__name__.lower().endswith("dtype")
+                for value in choice.values()
+            )
             raise (TypeError if is_dtype else ValueError)(
-                f"{self.name} does not support {describe_variant(chosen)}. Its variants are {offered}"
+                f"{self.name} does not support {describe_variant(chosen)}. "
+                f"Its variants are {summary(self._variants)}"
             )
         return chosen
 
@@ -165,14 +177,15 @@ class Module:
         return f"module {self.name} has variants: choose one, as in .variant({example}), or call .build_all()"
 
     def _only_library(self) -> Library:
-        if len(self._libraries) > 1:
+        if not self._library:
             raise ValueError(self._choice_needed())
-        return next(iter(self._libraries.values()))
+        return self._library
 
 
-def _module_of(declaration: Declaration, libraries: dict[Variant, Library]) -> Module:
+def _module_of(declaration: Declaration, variants: Sequence[Variant] | Mapping[Variant, object]) -> Module:
+    """Pickles name this function. Those of version 0.1 hold a mapping from the variants."""
     module = object.__new__(Module)
-    module._adopt(declaration, libraries)
+    module._adopt(declaration, list(variants) if isinstance(variants, Mapping) else variants)
     return module
 
 
@@ -194,4 +207,6 @@ def _declaring_file() -> str | None:
     if imported.f_code.co_name == "<module>" and imported.f_globals.get("__name__") != "__main__":
         frame = imported
     path = frame.f_globals.get("__file__")
-    return os.path.abspath(path) if path and path.endswith(".py") else None
+    with contextlib.suppress(FileNotFoundError):  # the working directory
+        return os.path.abspath(path) if path and path.endswith(".py") else None
+    return None

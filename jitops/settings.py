@@ -1,8 +1,14 @@
 """Every environment variable that jitops reads. Each is read when it is needed, never at import."""
 
 import os
+import re
 import shlex
 import warnings
+
+from jitops.errors import BuildError
+
+_NVCC_FLAGS = ("NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")  # the first has the last word
+_CCBIN = re.compile(r"""(?:^|\s)(?:-ccbin|--compiler-bindir)(?:=|\s+)("[^"]*"|'[^']*'|\S+)""")
 
 
 def _text(name: str) -> str | None:
@@ -10,7 +16,12 @@ def _text(name: str) -> str | None:
 
 
 def _path(text: str) -> str:
-    return os.path.abspath(os.path.expanduser(text))
+    try:
+        return os.path.abspath(os.path.expanduser(text))
+    except FileNotFoundError:
+        raise BuildError(
+            f"the path {text!r} is relative, and the working directory has been deleted"
+        ) from None
 
 
 def _switch(name: str) -> bool:
@@ -30,11 +41,21 @@ def _command(name: str) -> list[str]:
 
 
 def cache_dir() -> str:
+    if found := cache_dir_or_none():
+        return found
+    raise BuildError("this user has no home directory to keep the cache in: set JITOPS_CACHE_DIR")
+
+
+def cache_dir_or_none() -> str | None:
     if chosen := _text("JITOPS_CACHE_DIR"):
         return _path(chosen)
     import platformdirs
 
-    return platformdirs.user_cache_dir("jitops")
+    try:
+        default = platformdirs.user_cache_dir("jitops")
+    except RuntimeError:  # older versions leave the ~ in place instead
+        return None
+    return default if os.path.isabs(default) else None
 
 
 def prebuilt_dirs() -> list[str]:
@@ -63,8 +84,16 @@ def cxx() -> list[str]:
     return _command("CXX")
 
 
-def nvcc_host_compiler() -> str | None:
-    return _text("NVCC_CCBIN")
+def nvcc_host_compiler() -> tuple[str, str] | None:
+    """The variable that chooses one, and the program or directory that it names."""
+    for name in _NVCC_FLAGS:
+        if chosen := _CCBIN.findall(_text(name) or ""):
+            return name, chosen[-1].strip("'\"")
+    return ("NVCC_CCBIN", text) if (text := _text("NVCC_CCBIN")) else None
+
+
+def preloaded() -> str:
+    return _text("LD_PRELOAD") or ""
 
 
 def cuda_home() -> str | None:
@@ -110,4 +139,19 @@ def compiler_variables(backend: str) -> dict[str, str]:
         names += ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "PTXAS_FLAGS", "CUDAFE_FLAGS"]
     if backend == "hip":
         names += ["HIP_DEVICE_LIB_PATH"]
-    return {name: value for name in names if (value := _text(name))}
+    return {name: value for name in names if (value := _for_compilers(name))}
+
+
+def toolchain_variables() -> tuple[tuple[str, str], ...]:
+    """Those that make a compiler run other programs than its own."""
+    return tuple((name, value) for name in ("GCC_EXEC_PREFIX", "COMPILER_PATH") if (value := _text(name)))
+
+
+def compiler_environment() -> dict[str, str]:
+    return {**os.environ, **{name: _for_compilers(name) for name in _NVCC_FLAGS if name in os.environ}}
+
+
+def _for_compilers(name: str) -> str:
+    """nvcc's host compiler is part of the toolchain, and is named on its command line instead."""
+    text = _text(name) or ""
+    return _CCBIN.sub("", text).strip() if name in _NVCC_FLAGS else text

@@ -15,6 +15,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, not skip, where a compiler or tool is missing",
     )
+    parser.addoption("--slow", action="store_true", help="also run the long builds, as CI does")
     parser.addoption(
         "--host-arch", default="cpu", help="run host tensors on this arch: cpu_wave64, or an emulated GPU's"
     )
@@ -26,6 +27,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU that torch can use")
     config.addinivalue_line("markers", "toolchain(backend): needs that backend's compiler")
+    config.addinivalue_line("markers", "slow: runs only with --slow")
     config.addinivalue_line("markers", "emulated: runs a project's op on --host-arch's emulated GPU")
     try:
         devices.send_host_tensors_to(arch := config.getoption("--host-arch"))

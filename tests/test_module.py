@@ -162,6 +162,10 @@ def test_variants_build_only_what_is_called(project):
     assert module.variant(T=torch.float32, N=3).size() == 12
     assert module.variant(N=1, T="float16").size() == 2
     assert module.variant(T=np.dtype("float32"), N=3) is module.variant(T="float32", N=3)
+    assert module.variant(T=np.float32, N=np.int64(3)) is module.variant(T="float32", N=3)
+    assert module.variant(T=np.float16, N=np.True_) is module.variant(T="float16", N=1)
+    with pytest.raises(TypeError, match="does not support T=float64"):
+        module.variant(T=np.float64, N=1)
     assert len(project.libraries()) == 2
     assert sorted(module.build_all("cpu")) == project.libraries() and len(project.libraries()) == 4
     with pytest.raises(ValueError, match="does not support T=float16,N=2"):

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import jitops
-from jitops.build import commits, publish, toolchains
+from jitops.build import commits, entry, publish, toolchains
 from jitops.build.inputs import Inputs
 
 SOURCE = "#include <jitops/op.h>\nint answer() { return 1; }\nJITOPS_EXPORT(answer);\n"
@@ -28,11 +28,12 @@ SIZES = (5, 500, 5000)
 def fill(cache: Path, source: Path, size: int) -> None:
     """Entries of one module, the worst case for a lookup. Only the first is really compiled."""
     os.environ["JITOPS_CACHE_DIR"] = str(cache)
-    library = jitops.Module("demo", [source], defines={"N": 0}).build("cpu").read_bytes()
+    first = jitops.Module("demo", [source], defines={"N": 0}).build("cpu")
+    footprint, library = entry.read(str(first.parent)).footprint, first.read_bytes()
     for serial in range(1, size):
         recipe = jitops.Module("demo", [source], defines={"N": serial})._declaration.recipe((), "cpu")
-        entry = publish.publish(str(cache), Inputs(recipe), toolchains.find("cpu"), {}, library)
-        record = Path(commits.record_path(entry.directory, f"{serial // 10:040x}"))
+        made = publish.publish(str(cache), Inputs(recipe), toolchains.find("cpu"), footprint, library)
+        record = Path(commits.record_path(made.directory, f"{serial // 10:040x}"))
         record.parent.mkdir(parents=True, exist_ok=True)
         record.touch()
 

@@ -1,26 +1,28 @@
 """Getting libraries into the cache: each is found, built here, or awaited from another process."""
 
 import contextlib
+import itertools
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
-from jitops import settings
-from jitops.build import commands, commits, diagnosis, lookup, messages, ninja, publish, toolchains
+from jitops import forking, limits, settings
+from jitops.build import commands, commits, diagnosis, lookup, machine, messages, ninja, publish, toolchains
 from jitops.build.entry import Entry
-from jitops.build.inputs import Inputs
+from jitops.build.inputs import File, Inputs
 from jitops.build.locks import BuildLock
 from jitops.build.recipe import Recipe
+from jitops.build.scratch import Scratch
+from jitops.build.survey import Changed, Survey
 from jitops.build.toolchains import Toolchain
 from jitops.build.workspace import LIBRARY, Workspace
 from jitops.errors import BuildError, Error, NoCompilerError, ToolchainError
 
-SCRATCH_PREFIX = "jitops-build-"
 # A lock's holder may be stopped or on a dead node. After this long a waiter builds for itself.
 PATIENCE_SECONDS = 300.0
 _POLL_SECONDS = 0.02
 _MAX_ATTEMPTS = 4
+_LARGEST_BATCH = 512
 
 
 class Target:
@@ -34,7 +36,7 @@ class Target:
         self.recipe = recipe
         self.outcome: Entry | Error | None = None
         self.attempts = 0  # 0 for a hit
-        self.unscanned: list[str] = []
+        self.files_after_last_attempt: dict[str, File | None] = {}
 
     def result(self) -> Entry:
         if isinstance(self.outcome, Entry):
@@ -49,9 +51,11 @@ def build(
     on_done: Callable[[Target], None] | None = None,
     misfits: Sequence[str] = (),
 ) -> list[Target]:
-    """Builds all that is missing in one ninja run. One library's failure does not stop the others."""
+    """Builds all that is missing, many to a ninja run. One library's failure does not stop the others."""
+    limits.check_library_count(len(recipes))
     targets = [Target(recipe) for recipe in recipes]
-    _Builder(jobs, on_done, misfits).finish(targets)
+    with forking.held_off():
+        _Builder(jobs, on_done, misfits).finish(targets)
     return targets
 
 
@@ -72,8 +76,11 @@ class _Builder:
             impatient = waiting_since is not None and time.monotonic() - waiting_since > PATIENCE_SECONDS
             if impatient:
                 messages.say(f"{_names(pending)} is still locked, so building it here too")
+            # Each lock takes a descriptor.
+            batch = max(1, min(machine.free_descriptors() // 4, _LARGEST_BATCH))
             try:
-                claimed = [target for target in pending if target.lock.try_acquire() or impatient]
+                free = (target for target in pending if target.lock.try_acquire() or impatient)
+                claimed = list(itertools.islice(free, batch))
                 self._compile(claimed)
             finally:
                 for target in pending:
@@ -84,7 +91,8 @@ class _Builder:
             if waiting_since is None:
                 waiting_since = time.monotonic()
                 messages.say(f"waiting for another process or thread that is building {_names(pending)}")
-            time.sleep(_POLL_SECONDS)
+            with forking.allowed():
+                time.sleep(_POLL_SECONDS)
 
     @contextlib.contextmanager
     def _failures_of(self, target: Target) -> Iterator[None]:
@@ -131,57 +139,55 @@ class _Builder:
         if not (missing := [target for target in claimed if target.outcome is None]):
             return
         messages.say(f"compiling {_names(missing)}")
-        # On the local disk, which is faster than a shared cache's and safe from whoever cleans that.
         try:
-            with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True) as scratch:
-                self._compile_in(Path(scratch).resolve(), missing)
+            with ninja.prepare(self.ninja, self.jobs or ninja.default_jobs()) as scratch:
+                self._compile_in(scratch, missing)
+        except BrokenPipeError:
+            raise  # of the progress report
         except OSError as error:
             for target in missing:
                 if target.outcome is None:
                     where = tempfile.tempdir or "any temporary directory"
                     self._settle(target, diagnosis.unwritable(target.recipe, where, error, "TMPDIR"))
 
-    def _compile_in(self, scratch: Path, missing: list[Target]) -> None:
+    def _compile_in(self, scratch: Scratch, missing: list[Target]) -> None:
         staged: list[tuple[Target, Workspace]] = []
         for index, target in enumerate(missing):
             with self._failures_of(target):
                 target.attempts += 1
                 if target.recipe.backend == "cuda":
-                    commands.check_nvcc_text("the temporary directory", str(scratch), "set TMPDIR to another")
-                workspace = Workspace(
-                    scratch / f"w{index}", target.inputs, target.toolchain, target.unscanned
+                    where = str(scratch.directory)
+                    commands.check_nvcc_text("the temporary directory", where, "set TMPDIR to another")
+                staged.append(
+                    (target, Workspace(scratch.directory / f"w{index}", target.inputs, target.toolchain))
                 )
-                staged.append((target, workspace))
-        if not staged:
-            return
-        outcomes = ninja.run(
-            self.ninja, scratch, [space for _, space in staged], self.jobs or ninja.default_jobs()
-        )
-        with contextlib.closing(outcomes):
-            for outcome in outcomes:
-                target, workspace = staged[outcome.workspace]
-                if settings.verbose():
-                    messages.say(f"{target.recipe}:\n{outcome.log.rstrip()}")
-                with self._failures_of(target):
-                    if not outcome.succeeded:
-                        raise diagnosis.explain(workspace, outcome.log, self.cache)
-                    self._publish(target, workspace)
-                target.lock.release()
+        for outcome in ninja.run(scratch, [space for _, space in staged]) if staged else ():
+            target, workspace = staged[outcome.workspace]
+            if settings.verbose():
+                messages.say(f"{target.recipe}:\n{outcome.log.rstrip()}")
+            with self._failures_of(target):
+                if not outcome.succeeded:
+                    raise diagnosis.explain(workspace, outcome.log, self.cache)
+                self._publish(target, workspace)
+            target.lock.release()
 
     def _publish(self, target: Target, workspace: Workspace) -> None:
         """Leaves the target pending, to be built again, if its inputs changed meanwhile."""
-        target.unscanned = workspace.unscanned()
-        hashes = workspace.hashes_if_unchanged(target.unscanned)
-        if hashes is None:
+        survey = Survey(workspace)
+        try:
+            footprint = survey.footprint(target.files_after_last_attempt)
+        except Changed as change:
             if target.attempts >= _MAX_ATTEMPTS:
                 raise BuildError(
-                    f"cannot build {target.recipe}: its files changed during each of {_MAX_ATTEMPTS} tries"
-                )
-            messages.say(f"an input of {target.recipe} changed while it was compiled")
+                    f"cannot build {target.recipe}: its files changed during each of {_MAX_ATTEMPTS} tries: "
+                    f"{change}"
+                ) from None
+            target.files_after_last_attempt = survey.files()
+            messages.say(f"an input of {target.recipe} changed while it was compiled: {change}")
             return
         library = (workspace.directory / LIBRARY).read_bytes()
         try:
-            entry = publish.publish(self.cache, target.inputs, target.toolchain, hashes, library)
+            entry = publish.publish(self.cache, target.inputs, target.toolchain, footprint, library)
         except OSError as error:
             raise diagnosis.unwritable(target.recipe, self.cache, error, "JITOPS_CACHE_DIR") from None
         self._settle(target, entry)

@@ -15,6 +15,8 @@ from jitops.build.toolchains import Toolchain
 from jitops.errors import BuildError, ToolchainError
 
 DEFINES_HEADER = "jitops_defines.h"
+# What the compiler says of its search path, and what it says without its own directories.
+SEARCH_REPORTS = ("search.txt", "search-nostdinc.txt")
 
 # nvcc hands its arguments to a second shell, where these would not stay text.
 _ACTIVE_IN_NVCC = re.compile(r"""[$`\\"';&|<>(){}*?~!#\[\]]""")
@@ -32,6 +34,7 @@ class Unit(NamedTuple):
 class Step(NamedTuple):
     output: str
     command: list[str]
+    unit: str = ""  # the staged source
     depfile: str | None = None
     needs: tuple[str, ...] = ()
 
@@ -46,23 +49,21 @@ def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[Step
     includes = [f"-I{root}" for root in inputs.include_roots]
     if source.suffix in ASSEMBLY_SUFFIXES:
         assemble = [*_compiler(toolchain), *flags.for_assembly(recipe.arch), f"-I{inputs.root_of(source)}"]
-        return [Step(unit.output, [*assemble, *includes, unit.staged, "-o", unit.output])]
+        return [Step(unit.output, [*assemble, *includes, unit.staged, "-o", unit.output], unit.staged)]
 
-    if recipe.backend == "cuda":
-        for flag in recipe.flags:
-            check_nvcc_text("the flag", flag, "pass macros in `defines`, and directories in `include_dirs`")
     device_language = source.suffix in DEVICE_SUFFIXES
     preludes = [*([f"jitops/{DEVICE_PRELUDE}"] if device_language else []), DEFINES_HEADER]
     # A copy must still find the headers that lie beside its original.
-    beside = [f"{'-Xcompiler=' if recipe.backend == 'cuda' else ''}-iquote{inputs.root_of(source)}"]
+    beside = [*_for_host(toolchain, f"-iquote{inputs.root_of(source)}")]
     common = [
         *_compiler(toolchain),
         *flags.for_source(recipe.arch, device_language=device_language),
         *system_flags(toolchain, device_language=device_language),
+        *(_for_host(toolchain, *flags.FOR_GCC) if toolchain.gcc_version else []),
         *includes,
         *(beside if source.directory and not source.is_includable else []),
         *(word for prelude in preludes for word in ("-include", prelude)),
-        *recipe.flags,
+        *_user_flags(inputs),
         unit.staged,
     ]
     launcher = _launcher()
@@ -72,21 +73,54 @@ def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[Step
     is_hip = recipe.backend == "hip" and device_language
     depfile = f"{unit.output}.d"
     tracking = _depfile_flags(depfile, device_only=is_hip and bool(unit.code_object))
-    steps = [Step(unit.output, [*launcher, *common, *stage, *tracking, "-o", unit.output], depfile)]
+    steps = [
+        Step(unit.output, [*launcher, *common, *stage, *tracking, "-o", unit.output], unit.staged, depfile)
+    ]
     if is_hip and not unit.code_object:
         # clang's depfile covers the host's pass alone, and the device's may include other headers.
         name = f"{unit.output}.device.d"
         preprocess = ["-E", "--offload-device-only", "--no-gpu-bundle-output", "-o", os.devnull]
-        steps.append(Step(name, [*common, *preprocess, *_depfile_flags(name, device_only=True)], name))
+        steps.append(
+            Step(name, [*common, *preprocess, *_depfile_flags(name, device_only=True)], unit.staged, name)
+        )
     return steps
 
 
+def search_steps(inputs: Inputs, toolchain: Toolchain) -> list[Step]:
+    """They preprocess nothing, with all that can move the search path."""
+    language = ["-x", "c++"]
+    if toolchain.backend == "hip":
+        language = ["-x", "hip", f"--offload-arch={inputs.recipe.arch}", "--offload-host-only", "-nogpuinc"]
+        language += ["-nogpulib", "-Qunused-arguments"]
+    command = [*_compiler(toolchain), *language, *(f"-I{root}" for root in inputs.include_roots)]
+    command += [*_user_flags(inputs), "-M", os.devnull]
+    return [
+        Step(report, [*command, *_for_host(toolchain, *options)])
+        for report, options in zip(SEARCH_REPORTS, (["-v"], ["-v", "-nostdinc"]), strict=True)
+    ]
+
+
+def _user_flags(inputs: Inputs) -> tuple[str, ...]:
+    if inputs.recipe.backend == "cuda":
+        for flag in inputs.recipe.flags:
+            check_nvcc_text("the flag", flag, "pass macros in `defines`, and directories in `include_dirs`")
+    return inputs.recipe.flags
+
+
+def _for_host(toolchain: Toolchain, *options: str) -> list[str]:
+    return [f"-Xcompiler={','.join(options)}"] if toolchain.backend == "cuda" else list(options)
+
+
 def _depfile_flags(depfile: str, *, device_only: bool) -> list[str]:
-    usual = ["-MMD", "-MF", depfile]
+    usual = ["-MD", "-MF", depfile]
     if not device_only:
         return usual
     # clang's driver ignores those when it compiles for the device alone, but ccache needs to see them.
-    direct = (word for flag in ("-dependency-file", depfile, "-MT", "unit") for word in ("-Xclang", flag))
+    direct = (
+        word
+        for flag in ("-dependency-file", depfile, "-MT", "unit", "-sys-header-deps")
+        for word in ("-Xclang", flag)
+    )
     return [*usual, *direct, "-Wno-unused-command-line-argument"]
 
 
@@ -95,26 +129,35 @@ def link_command(inputs: Inputs, toolchain: Toolchain, objects: list[str], outpu
     runtime: list[str] = []
     if toolchain.backend == "cuda":
         # Static, so that the library loads beside a torch of any CUDA version.
-        runtime = [
-            *_cuda_directories(toolchain.compiler, toolchain.host)[1],
-            "-lcudart_static",
-            "-ldl",
-            "-lrt",
-        ]
+        runtime = [*_cuda_directories(tuple(_compiler(toolchain)))[1], "-lcudart_static", "-ldl", "-lrt"]
     if toolchain.backend == "hip":
         runtime = [
             f"-L{toolchain.root}/lib",
             "-Wl,--as-needed",
             toolchains.hip_runtime_library(toolchain.root),
         ]
+    if "++" not in os.path.basename(toolchain.host[0]):  # such as gcc, which nvcc takes for a C++ compiler
+        runtime += ["-Wl,--as-needed", "-lstdc++", "-lm"]
     user = inputs.recipe.link_flags
     return [*toolchain.host, *flags.for_link(), *objects, *user, *runtime, "-pthread", "-o", output]
 
 
-def system_flags(toolchain: Toolchain, *, device_language: bool) -> list[str]:
-    """The toolkit's headers count as system headers: the toolchain's identity stands for them."""
+def toolkit_directories(toolchain: Toolchain) -> list[str]:
+    """Those whose files the GPU toolkit's version stands for."""
     if toolchain.backend == "cuda":
-        return _cuda_directories(toolchain.compiler, toolchain.host)[0]
+        includes, libraries = _cuda_directories(tuple(_compiler(toolchain)))
+        return [*includes, *(flag.removeprefix("-L") for flag in libraries)]
+    if toolchain.backend == "hip":
+        return [
+            f"{toolchain.root}/{name}" for name in ("include", "lib", "llvm", "amdgcn", "share/hip", "bin")
+        ]
+    return []
+
+
+def system_flags(toolchain: Toolchain, *, device_language: bool) -> list[str]:
+    if toolchain.backend == "cuda":
+        includes = _cuda_directories(tuple(_compiler(toolchain)))[0]
+        return [word for path in includes for word in ("-isystem", path)]
     if toolchain.backend == "cpu":
         return []
     root = toolchain.root
@@ -134,7 +177,7 @@ def system_flags(toolchain: Toolchain, *, device_language: bool) -> list[str]:
 
 
 def _compiler(toolchain: Toolchain) -> list[str]:
-    if toolchain.backend != "cuda":
+    if not toolchain.names_host:
         return list(toolchain.compiler)
     check_nvcc_text("the host compiler's path", toolchain.host[0], "set CXX to a plainly named link to it")
     return [*toolchain.compiler, "-ccbin", toolchain.host[0]]
@@ -149,12 +192,12 @@ def _launcher() -> list[str]:
 
 
 @cache
-def _cuda_directories(nvcc: tuple[str, ...], host: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    """The toolkit's include and library flags. nvcc is asked, since it may be a wrapper far from them."""
-    [plan] = toolchains.run_all((*nvcc, "-ccbin", host[0], "--dryrun", "-E", "-x", "cu", os.devnull))
+def _cuda_directories(nvcc: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """The toolkit's include directories and -L flags. nvcc is asked, since it may be a distant wrapper."""
+    [plan] = toolchains.run_all((*nvcc, "--dryrun", "-E", "-x", "cu", os.devnull), answers_on_stderr=True)
     values = dict(re.findall(r"^#\$ (\w+)=(.*)", plan, re.MULTILINE))
     includes = [word[2:] for word in shlex.split(values.get("INCLUDES", "")) if word.startswith("-I")]
     libraries = [word for word in shlex.split(values.get("LIBRARIES", "")) if word.startswith("-L")]
     if "TOP" in values:
         libraries.append(f"-L{values['TOP']}/lib")  # NVIDIA's wheels have this where nvcc expects lib64
-    return [word for path in includes for word in ("-isystem", path)], libraries
+    return includes, libraries

@@ -6,7 +6,7 @@ import re
 from functools import cache
 
 from jitops import settings
-from jitops.build import layout, toolchains
+from jitops.build import layout, sharing, toolchains
 from jitops.build.entry import Entry
 from jitops.build.recipe import Recipe
 from jitops.errors import ToolchainError
@@ -50,15 +50,15 @@ def record_path(entry_directory: str, commit: str) -> str:
 
 def note(entry: Entry, recipe: Recipe) -> None:
     """Records that the current commit uses an entry. Failing to is never an error."""
-    if layout.split(entry.directory)[0] != settings.cache_dir():
+    if (own := layout.split(entry.directory)[0]) != settings.cache_dir_or_none():
         return  # prebuilt caches are never written
     directory = recipe.sources[0].directory or os.path.dirname(recipe.declared_in or "")
     if commit := of(os.path.normpath(directory)) if directory else None:
         path = record_path(entry.directory, commit)
         if not os.path.exists(path):
             with contextlib.suppress(OSError):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                open(path, "ab").close()
+                sharing.make_directory(own, os.path.dirname(path))
+                sharing.write(path, b"")
 
 
 def users(cache: str, arch: str) -> dict[str, list[str]]:

@@ -1,11 +1,13 @@
 """From a failed build's log to the error that its user needs."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
 
-from jitops.build import layout, ninja, toolchains
+from jitops import limits
+from jitops.build import inputs, layout, ninja, sharing, toolchains, tracing
 from jitops.build.recipe import Recipe
 from jitops.build.workspace import Workspace
 from jitops.errors import BuildError, Error, ToolchainError
@@ -19,14 +21,23 @@ _OUT_OF_MEMORY = re.compile(
     re.MULTILINE,
 )
 _UNKNOWN_ARCH = re.compile(r"Unsupported gpu architecture|unsupported HIP gpu architecture|invalid target ID")
+_HOST_TOO_NEW = re.compile(r"#error -- unsupported (GNU|clang) version![^!]*")
+_TOO_DEEP = re.compile(r"^(.*): (?:fatal )?error: #include nested (?:too deeply|depth)", re.MULTILINE)
+# Linkers do not call their errors so.
 _FIRST_ERROR = re.compile(
-    r"\b(error|fatal)\b *(#[\w-]+)?:|undefined (reference|symbol)|multiple definition", re.I
+    r"\b(error|fatal)\b *(#[\w-]+)?:|undefined (reference|symbol)|multiple definition"
+    r"|^\S*\b(ld|ld\.\w+|mold): (?!warning)",
+    re.I,
 )
 # Quoted source, and diagnostics about it, may hold any words at all.
 _ABOUT_SOURCE = re.compile(r"^(  | +\d* *\||.*:\d+(:\d+)?: (error|warning|note)).*", re.MULTILINE)
 
 
 def unwritable(recipe: Recipe, directory: str, error: OSError, variable: str) -> BuildError:
+    # The directory itself may be writable, and one within it another user's.
+    inner = os.path.dirname(str(error.filename2 or error.filename or ""))
+    if error.errno in (errno.EACCES, errno.EPERM) and inner.startswith(os.path.join(directory, "")):
+        directory = inner
     return BuildError(
         f"cannot build {recipe}: cannot write to {directory}: {error.strerror}. "
         f"Set {variable} to a writable directory with free space."
@@ -42,7 +53,9 @@ def explain(workspace: Workspace, raw_log: str, cache: str) -> Error:
     log = re.sub(r"^(\S.*?)\((\d+)\): ", r"\1:\2: ", log, flags=re.MULTILINE)
     lines = [line for line in log.splitlines() if not line.startswith("$ ")]
     reported = _ABOUT_SOURCE.sub("", "\n".join(lines))
-    see_log = _save(log, layout.housekeeping(cache, recipe.arch, "logs", f"{workspace.inputs.key}.log"))
+    see_log = _save(
+        log, cache, layout.housekeeping(cache, recipe.arch, "logs", f"{workspace.inputs.key}.log")
+    )
 
     # Some of nvcc's stages fail on a full disk without saying why.
     scratch = str(workspace.directory.parent.parent)
@@ -64,6 +77,14 @@ def explain(workspace: Workspace, raw_log: str, cache: str) -> Error:
             f"{'CUDA_HOME' if toolchain.backend == 'cuda' else 'ROCM_PATH'} at a toolkit that does, or pass "
             f"--arch with one that it knows{known}"
         )
+    if too_new := _HOST_TOO_NEW.search(log):
+        return ToolchainError(
+            f"cannot build {recipe}: {toolchain.identity['compiler']} refuses its host compiler "
+            f"({too_new[0].partition('! ')[2]}). Set NVCC_CCBIN to an older one, or CUDA_HOME to a newer "
+            f"toolkit.{see_log}"
+        )
+    if problem := _header_problem(workspace, log):
+        return BuildError(f"cannot build {recipe}: {problem}{see_log}")
     lines = [line for line in lines if line.strip() and line != f"{ninja.EXIT_STATUS} 0"]
     first = next((i for i, line in enumerate(lines) if _FIRST_ERROR.search(line)), 0)
     shown = [
@@ -75,13 +96,32 @@ def explain(workspace: Workspace, raw_log: str, cache: str) -> Error:
         shown.append(
             "The cpu archs have no <<<...>>>: jitops::launch, in <jitops/gpu.h>, works on every arch."
         )
-    return BuildError("\n".join([f"cannot build {recipe}:", *(shown or lines)]) + see_log)
+    too_old = (f"{shortfall}." for shortfall in toolchain.shortfalls())
+    return BuildError("\n".join([f"cannot build {recipe}:", *(shown or lines), *too_old]) + see_log)
 
 
-def _save(log: str, path: str) -> str:
+def _header_problem(workspace: Workspace, log: str) -> str | None:
+    if too_deep := _TOO_DEEP.search(log):
+        return (
+            f"at {too_deep[1]}, headers are nested deeper than the limit of {limits.HEADER_DEPTH}. "
+            "Does one lack its #pragma once?"
+        )
+    files = inputs.Files(workspace.inputs.roots)
+    for note in (note for step in workspace.steps for note in tracing.notes(workspace.trace_of(step))):
+        label = note.path.removeprefix("./")
+        if note.kind == tracing.TOO_LARGE:
+            return limits.too_large(files.path(label), limits.TEXT_BYTES)
+        is_blamed = note.kind == tracing.HEADER and f"{files.path(label)}:" in log
+        if is_blamed and (file := files.get(label, limits.TEXT_BYTES)) and file.is_utf16:
+            return inputs.utf16_problem(files.path(label))
+    return None
+
+
+def _save(log: str, cache: str, path: str) -> str:
     with contextlib.suppress(OSError):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "w", encoding="utf-8", errors="surrogateescape") as stream:
+        sharing.make_directory(cache, os.path.dirname(path))
+        with open(sharing.open_for_anyone(path), "w", encoding="utf-8", errors="surrogateescape") as stream:
+            stream.truncate()
             stream.write(log)
         return f"\nThe whole log is in {path}"
     return ""

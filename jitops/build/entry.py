@@ -5,9 +5,13 @@ import json
 import os
 from typing import Any, NamedTuple
 
+from jitops.build import sharing
+from jitops.build.footprint import Footprint
 from jitops.build.inputs import digest_of
 
-FORMAT = 1
+FORMAT = 2
+# Format 1 does not say where the compiler looked in vain, so its entries are listed and cleaned, but not run.
+_KNOWN_FORMATS = (1, FORMAT)
 MANIFEST = "manifest.json"
 
 
@@ -26,6 +30,11 @@ class Entry(NamedTuple):
     @property
     def library(self) -> str:
         return os.path.join(self.directory, self.manifest["library"]["name"])
+
+    @property
+    def footprint(self) -> Footprint | None:
+        """None for an entry of format 1."""
+        return Footprint(**self.manifest["footprint"]) if self.manifest["format"] == FORMAT else None
 
     @property
     def supplied(self) -> dict[str, str]:
@@ -53,10 +62,9 @@ def write(directory: str, facts: dict[str, Any], library: bytes) -> None:
     name = f"{facts['module']}.so"
     described = {"name": name, "bytes": len(library), "sha256": hashlib.sha256(library).hexdigest()}
     manifest = {"format": FORMAT, **facts, "library": described}
-    with open(os.path.join(directory, name), "wb") as stream:
-        stream.write(library)
-    with open(os.path.join(directory, MANIFEST), "w") as text:
-        json.dump({**manifest, "checksum": digest_of(manifest)}, text, indent=1)
+    text = json.dumps({**manifest, "checksum": digest_of(manifest)}, indent=1)
+    sharing.write(os.path.join(directory, name), library)
+    sharing.write(os.path.join(directory, MANIFEST), text.encode())
 
 
 def read(directory: str) -> Entry:
@@ -67,7 +75,7 @@ def read(directory: str) -> Entry:
         manifest = None
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
         raise DamagedEntry("its manifest is garbled")
-    if manifest["format"] != FORMAT:
+    if manifest["format"] not in _KNOWN_FORMATS:
         raise ForeignEntry(f"its format is {manifest['format']}, not {FORMAT}")
     if manifest.pop("checksum", None) != digest_of(manifest):
         raise DamagedEntry("its manifest fails its checksum")

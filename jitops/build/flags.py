@@ -4,6 +4,9 @@ from jitops import archs
 
 # Without hidden visibility, two libraries would share the statics of an inline function.
 _HOST = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+# gcc would open a header under -isystem by its real path, and so hide a link that may move. And it would
+# go on for ever through a header that includes itself twice.
+FOR_GCC = ("-fno-canonical-system-headers", "-fmax-errors=50")
 
 
 def nvcc_target(arch: str) -> str:
@@ -57,4 +60,4 @@ def for_link() -> list[str]:
 
 def all_for(arch: str) -> list[list[str]]:
     sources = [for_source(arch, device_language=device_language) for device_language in (False, True)]
-    return [*sources, for_device_only(arch), for_assembly(arch), for_link()]
+    return [*sources, for_device_only(arch), for_assembly(arch), for_link(), list(FOR_GCC)]

@@ -1,49 +1,65 @@
-"""The inputs of a library, and their digest. It depends on no time stamp and no absolute path."""
+"""What a recipe declares, and the present state of any file that its build may depend on."""
 
 import codecs
 import hashlib
 import json
 import os
-import re
-from collections.abc import Iterable, Mapping
+import stat
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jitops import paths, settings
+from jitops import limits, paths, settings
 from jitops.build import flags
-from jitops.build.recipe import BINARY_SUFFIXES, DEVICE_SUFFIXES, Recipe, Source
+from jitops.build.recipe import BINARY_SUFFIXES, Recipe, Source
 from jitops.errors import BuildError
 
 DEVICE_PRELUDE = "jitops/detail/device_source.h"
 INLINE = "inline"
+PROCESSOR = "the processor"  # a label that names no file, for what -march=native reads
+_CHUNK = 1 << 20
 
-# Matches under `#if 0` and in comments too: counting a header too many is safe.
-_INCLUDE = re.compile(rb'include(?:_next)?[ \t(]*(?:"([^"\r\n\0]+)"|<([^>\r\n\0]+)>)')
+Stamp = tuple[int, ...]  # differs after any write, even one that is undone and hides its mtime
 
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def description_key(module: str, description: Mapping[str, Any]) -> str:
+    return f"{module}-{digest_of(description)[:32]}"
+
+
 class File(NamedTuple):
-    path: str
-    sha256: str
-    stamp: tuple[int, ...]  # differs after any write, even one that is undone and hides its mtime
+    state: str  # its SHA-256, or what it is if that cannot be had
+    stamp: Stamp = ()
+    is_utf16: bool = False
 
 
-def read(path: str) -> tuple[File, bytes]:
-    with open(path, "rb") as stream:
+def read(path: str) -> File:
+    with open(path, "rb", buffering=0) as stream:
         status = os.fstat(stream.fileno())
-        content = stream.read()
+        head = stream.read(min(status.st_size + 1, _CHUNK))
+        digest = hashlib.sha256(head)
+        while len(head) != status.st_size and (chunk := stream.read(_CHUNK)):
+            digest.update(chunk)
     stamp = (status.st_ctime_ns, status.st_mtime_ns, status.st_ino)
-    return File(path, hashlib.sha256(content).hexdigest(), stamp), content
+    return File(digest.hexdigest(), stamp, head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)))
 
 
-def try_read(path: str) -> File | None:
-    try:
-        return read(path)[0]
-    except OSError:
-        return None
+TOO_LARGE, NOT_A_FILE = File("too large"), File("not a file")
+
+
+def examine(path: str, limit: int | None = None) -> File:
+    """Raises OSError. It opens no pipe or device, which could block."""
+    if path == PROCESSOR:
+        from jitops.build import machine
+
+        return File(digest_of(machine.processor()))
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        return NOT_A_FILE
+    return TOO_LARGE if limit and status.st_size > limit else read(path)
 
 
 def locate(label: str, roots: Mapping[str, str]) -> str:
@@ -52,11 +68,39 @@ def locate(label: str, roots: Mapping[str, str]) -> str:
     return os.path.join(roots[root], rest) if root in roots else label
 
 
-class Inputs:
-    """A recipe's files as they are now.
+def utf16_problem(path: str) -> str:
+    # A compiler would answer with pages of stray characters.
+    return f"{path} is UTF-16 text: save it as UTF-8"
 
-    Each directory that the compiler searches is a root, called d0, d1 and so on. A file's label is its path
-    from one of them, such as d0/../common.h, and so stays the same when the tree moves.
+
+class Files:
+    """The files under some roots, each examined once."""
+
+    def __init__(self, roots: Mapping[str, str]) -> None:
+        self.roots = dict(roots)
+        self._examined: dict[str, File | None] = {}
+
+    def path(self, label: str) -> str:
+        return locate(label, self.roots)
+
+    def get(self, label: str, limit: int | None = None) -> File | None:
+        if label not in self._examined:
+            try:
+                self._examined[label] = examine(self.path(label), limit)
+            except OSError:
+                self._examined[label] = None
+        return self._examined[label]
+
+    def state(self, label: str, limit: int | None = None) -> str | None:
+        return file.state if (file := self.get(label, limit)) else None
+
+
+class Inputs(Files):
+    """A recipe, and the files that it names as they are now. The headers come from footprint.py.
+
+    Each directory that the recipe names is a root, called d0, d1 and so on. A file's label is its path from
+    one of them, such as d0/../common.h, and so stays the same when the tree moves. A file that was reached in
+    another way, such as by -I in the flags, has its absolute path for a label.
     """
 
     def __init__(self, recipe: Recipe) -> None:
@@ -67,19 +111,11 @@ class Inputs:
             *recipe.include_dirs,
         ]
         self._root_names = {path: f"d{i}" for i, path in enumerate(dict.fromkeys(directories))}
-        self.roots = {**{name: path for path, name in self._root_names.items()}, "jitops": paths.INCLUDE}
+        super().__init__({**{name: path for path, name in self._root_names.items()}, "jitops": paths.INCLUDE})
         self.include_roots = [*(self._root_names[path] for path in recipe.include_dirs), "jitops"]
-        self.files: dict[str, File] = {}
-        self.contents: dict[Source, bytes] = {}
-        self._searched: set[tuple[object, ...]] = set()
-        self._visited: set[tuple[str, str]] = set()
-        self._real_directories: dict[str, str] = {}
-        for unit in units:
-            self._add_unit(unit)
-        for file in recipe.depends:
-            self.files[self.label_of(file)] = self._read(file.path, is_text=False)[0]
-        if any(unit.suffix in DEVICE_SUFFIXES for unit in units):
-            self._follow(f"include<{DEVICE_PRELUDE}>".encode(), None)
+        self.declared = {self.label_of(unit): self._unit(unit) for unit in units}
+        self.declared |= {self.label_of(file): self._require(file.path) for file in recipe.depends}
+        self._examined |= self.declared
 
     def root_of(self, source: Source) -> str:
         return self._root_names[source.directory] if source.directory else INLINE
@@ -101,13 +137,13 @@ class Inputs:
             "link flags": list(recipe.link_flags),
             "built-in flags": digest_of(flags.all_for(recipe.arch))[:16],
             "environment": settings.compiler_variables(recipe.backend),
-            "files": {label: file.sha256 for label, file in self.files.items()},
+            "files": {label: file.state for label, file in self.declared.items()},
         }
 
     @cached_property
     def key(self) -> str:
-        """The name of the cache directory for these inputs."""
-        return f"{self.recipe.module}-{digest_of(self.description)[:32]}"
+        """Names all builds of this description, whatever their headers held."""
+        return description_key(self.recipe.module, self.description)
 
     @cached_property
     def supplied(self) -> dict[str, str]:
@@ -115,57 +151,24 @@ class Inputs:
         sources = [source for _, source in self.recipe.supplied or ()]
         return {source.name: hashlib.sha256(source.text or b"").hexdigest() for source in sources}
 
-    def unscanned(self, labels: Iterable[str]) -> list[str]:
-        """Those of the compiler's dependencies that the scan missed, as it does a computed include."""
-        known = {os.path.realpath(file.path) for file in self.files.values()}
-        return sorted({label for label in labels if os.path.realpath(locate(label, self.roots)) not in known})
+    def _unit(self, unit: Source) -> File:
+        is_text = unit.suffix not in BINARY_SUFFIXES
+        limit = limits.TEXT_BYTES if is_text else limits.OBJECT_BYTES
+        if unit.text is None:
+            file = self._require(unit.path, limit)
+        else:
+            file = TOO_LARGE if len(unit.text) > limit else File(hashlib.sha256(unit.text).hexdigest())
+        if file is TOO_LARGE:
+            raise BuildError(f"cannot build {self.recipe}: {limits.too_large(unit.path, limit)}")
+        if is_text and file.is_utf16:
+            raise BuildError(f"cannot build {self.recipe}: {utf16_problem(unit.path)}")
+        return file
 
-    def matches(self, hashes: Mapping[str, str]) -> bool:
-        found = (try_read(locate(label, self.roots)) for label in hashes)
-        return all(
-            file and file.sha256 == sha256 for file, sha256 in zip(found, hashes.values(), strict=True)
-        )
-
-    def _read(self, path: str, *, is_text: bool = True) -> tuple[File, bytes]:
+    def _require(self, path: str, limit: int | None = None) -> File:
         try:
-            file, content = read(path)
+            file = examine(path, limit)
         except OSError as error:
             raise BuildError(f"cannot build {self.recipe}: cannot read {path}: {error.strerror}") from None
-        # A compiler would answer with pages of stray characters.
-        if is_text and content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise BuildError(f"cannot build {self.recipe}: {path} is UTF-16 text: save it as UTF-8")
-        return file, content
-
-    def _add_unit(self, unit: Source) -> None:
-        if unit.text is None:
-            file, content = self._read(unit.path)
-        else:
-            file, content = File("", hashlib.sha256(unit.text).hexdigest(), ()), unit.text
-        self.files[self.label_of(unit)] = file
-        self.contents[unit] = content
-        if unit.suffix not in BINARY_SUFFIXES:
-            self._follow(content, self.root_of(unit) if unit.directory else None)
-
-    def _follow(self, unit_content: bytes, unit_root: str | None) -> None:
-        """Adds the headers that a unit reaches, searching for each as the compiler will."""
-        pending = [(unit_content, unit_root)]
-        while pending:
-            content, beside = pending.pop()
-            for quoted, angled in _INCLUDE.findall(content):
-                places = [beside, *self.include_roots] if quoted and beside else self.include_roots
-                if (search := (quoted or angled, *places)) in self._searched:
-                    continue
-                self._searched.add(search)
-                labels = (os.path.join(place, os.fsdecode(quoted or angled)) for place in places)
-                label = next((label for label in labels if os.path.isfile(locate(label, self.roots))), None)
-                if label and self._first_visit(locate(label, self.roots)):
-                    self.files[label], header = self._read(locate(label, self.roots))
-                    pending.append((header, os.path.dirname(label)))
-
-    def _first_visit(self, path: str) -> bool:
-        directory, name = os.path.split(path)
-        if directory not in self._real_directories:
-            self._real_directories[directory] = os.path.realpath(directory)
-        known = len(self._visited)
-        self._visited.add((self._real_directories[directory], name))
-        return len(self._visited) > known
+        if file is NOT_A_FILE:
+            raise BuildError(f"cannot build {self.recipe}: cannot read {path}: it is not a file")
+        return file

@@ -1,7 +1,7 @@
 """What a cache holds. Only paths of the shapes in layout.py count: anything else there is not jitops'."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jitops import archs
@@ -44,8 +44,8 @@ def keys_in(cache: str, arch: str) -> Iterator[tuple[str, str]]:
             yield match[1], os.path.join(cache, arch, key)
 
 
-def items(cache: str) -> Iterator[Item]:
-    for arch in archs_in(cache):
+def items(cache: str, of_archs: Sequence[str] = ()) -> Iterator[Item]:
+    for arch in of_archs or archs_in(cache):
         users = commits.users(cache, arch)
         for module, parent in keys_in(cache, arch):
             for name in filter(layout.ENTRY_NAME.fullmatch, subdirectories(parent)):

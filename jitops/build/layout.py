@@ -1,8 +1,9 @@
 """Where things are in a cache.
 
-<cache>/<arch>/<module>-<inputs digest>/<toolchain digest>[-<suffix>]/   an entry
-<cache>/<arch>/<module>-<inputs digest>/<toolchain digest>-<serial>/     one with supplied objects
-<cache>/<arch>/.jitops/commits/<commit>/<key>+<entry name>               the commit uses that entry
+<cache>/<arch>/<key>/<toolchain digest>-<suffix>/                 an entry; a key is <module>-<digest>
+<cache>/<arch>/<key>/<toolchain digest>-<suffix>-<serial>/        one with supplied objects
+<cache>/<arch>/index/<module>-<description digest>/<digest>.json  a record of the index
+<cache>/<arch>/.jitops/commits/<commit>/<key>+<entry name>        the commit uses that entry
 <cache>/<arch>/.jitops/{locks,logs,private}/
 """
 
@@ -11,11 +12,17 @@ import re
 
 KEY = re.compile(r"(.+)-[0-9a-f]{32}")
 ENTRY_NAME = re.compile(r"[0-9a-f]{16}(-[0-9a-f]+)*")
+RECORD = re.compile(r"[0-9a-f]{16}\.json")
 HOUSEKEEPING = ".jitops"
 
 
 def housekeeping(cache: str, arch: str, *names: str) -> str:
     return os.path.join(cache, arch, HOUSEKEEPING, *names)
+
+
+def index(cache: str, arch: str, *names: str) -> str:
+    # Not hidden, since a cache is of no use without it, and some tools that copy leave hidden files out.
+    return os.path.join(cache, arch, "index", *names)
 
 
 def split(entry_directory: str) -> tuple[str, str, str, str]:

@@ -1,11 +1,12 @@
-"""Finding the entries for some inputs. It takes no lock and writes nothing."""
+"""Finding the entries for some inputs. It takes no lock, and works on a cache that it cannot write."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator
 
 from jitops import settings
-from jitops.build import entry, layout, toolchains
+from jitops.build import entry, index, layout, toolchains
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
 from jitops.build.toolchains import Toolchain
@@ -20,9 +21,9 @@ def for_call(inputs: Inputs) -> Iterator[Entry]:
         return
     for cache in settings.prebuilt_dirs():
         yield from in_cache(cache, inputs, None)
-    cache = settings.cache_dir()
-    if os.path.isdir(os.path.join(cache, inputs.recipe.arch, inputs.key)):
-        yield from in_cache(cache, inputs, required_toolchain(inputs.recipe.backend))
+    own = settings.cache_dir_or_none()
+    if own and os.path.isdir(layout.index(own, inputs.recipe.arch, inputs.key)):
+        yield from in_cache(own, inputs, required_toolchain(inputs.recipe.backend))
 
 
 def for_build(cache: str, inputs: Inputs, toolchain: Toolchain) -> Entry | None:
@@ -40,7 +41,7 @@ def for_build(cache: str, inputs: Inputs, toolchain: Toolchain) -> Entry | None:
 
 
 def all_caches() -> list[str]:
-    return list(dict.fromkeys([*settings.prebuilt_dirs(), settings.cache_dir()]))
+    return list(dict.fromkeys(filter(None, [*settings.prebuilt_dirs(), settings.cache_dir_or_none()])))
 
 
 def has_module(module: str, arch: str) -> bool:
@@ -49,20 +50,36 @@ def has_module(module: str, arch: str) -> bool:
     return any(name.startswith(f"{module}-") for name in names)
 
 
+def mount_problem(directory: str) -> str | None:
+    """Why no library in it can be loaded, if that is so."""
+    with contextlib.suppress(OSError):
+        if os.statvfs(directory).f_flag & os.ST_NOEXEC:
+            return "its file system is mounted noexec (point JITOPS_CACHE_DIR or JITOPS_PREBUILT at another)"
+    return None
+
+
 def required_toolchain(backend: str) -> Toolchain | None:
     """Where a call could build, the entry must be what it would build. Elsewhere any compiler's will do."""
     return None if settings.no_build() else toolchains.find_or_none(backend)
 
 
 def in_cache(cache: str, inputs: Inputs, toolchain: Toolchain | None) -> Iterator[Entry]:
-    parent = os.path.join(cache, inputs.recipe.arch, inputs.key)
+    for key, record in index.keys(cache, inputs):
+        for found in _under(os.path.join(cache, inputs.recipe.arch, key), inputs, toolchain):
+            if record and cache not in settings.prebuilt_dirs():
+                index.promote(record)
+            yield found
+
+
+def _under(parent: str, inputs: Inputs, toolchain: Toolchain | None) -> Iterator[Entry]:
     for name in layout.names_in(parent):
         if not layout.ENTRY_NAME.fullmatch(name) or (toolchain and not name.startswith(toolchain.digest)):
             continue
         try:
             found = entry.read(os.path.join(parent, name))
             same_machine = found.manifest["toolchain"]["machine"] == os.uname().machine
-            if not (same_machine and inputs.matches(found.manifest["unscanned"])):
+            footprint = found.footprint
+            if not (same_machine and footprint and footprint.holds(inputs, needs_others=bool(toolchain))):
                 continue
             found.verify()
         except entry.DamagedEntry as damage:

@@ -1,16 +1,15 @@
 """One ninja run over the steps of several workspaces."""
 
 import os
-import re
 import shlex
 import shutil
-import subprocess
-from collections.abc import Generator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jitops import settings
-from jitops.build.workspace import Workspace
+from jitops.build import machine
+from jitops.build.scratch import Scratch
+from jitops.build.workspace import Workspace, encode
 from jitops.errors import ToolchainError
 
 EXIT_STATUS = "jitops: exit status"
@@ -40,23 +39,21 @@ def find() -> str:
 
 
 def default_jobs() -> int:
-    if chosen := settings.max_jobs():
-        return chosen
-    return max(1, min(len(os.sched_getaffinity(0)), _free_memory() // _MEMORY_PER_JOB))
+    return settings.max_jobs() or max(1, min(machine.cores(), machine.free_memory() // _MEMORY_PER_JOB))
 
 
-def _free_memory() -> int:
-    available = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-    limits = [
-        int(available[1]) * 1024 if available else os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    ]
-    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if (
-            os.access(container_limit, os.R_OK)
-            and (text := Path(container_limit).read_text().strip()).isdecimal()
-        ):
-            limits.append(int(text))
-    return min(limits)
+def prepare(program: str, jobs: int) -> Scratch:
+    """A directory for workspaces, with a ninja that waits to build them. Raises OSError."""
+    environment = {
+        **settings.compiler_environment(),
+        "NINJA_STATUS": f"{_MARK} ",
+        "LC_ALL": "C",  # the language of the messages that are parsed
+        # In these modes a compiler cache would skip the preprocessor, and miss a header that hides another.
+        "CCACHE_NODIRECT": "1",
+        "CCACHE_NODEPEND": "1",
+        "SCCACHE_DIRECT": "false",
+    }
+    return Scratch([program, "-k0", f"-j{jobs}"], environment)
 
 
 def _file(workspaces: Sequence[Workspace]) -> str:
@@ -66,7 +63,7 @@ def _file(workspaces: Sequence[Workspace]) -> str:
         for step in workspace.steps:
             role = "link" if step is workspace.steps[-1] else "compile"
             # Older ninjas do not print a step's exit status.
-            command = f'cd {folder} && {shlex.join(step.command)}; s=$?; echo "{EXIT_STATUS} $s"; exit $s'
+            command = f'cd {folder} && {workspace.shell_text(step)}; s=$?; echo "{EXIT_STATUS} $s"; exit $s'
             lines += [
                 f"build {folder}/{step.output}: run {' '.join(f'{folder}/{need}' for need in step.needs)}",
                 f"  run = {command.replace('$', '$$')}",
@@ -89,47 +86,25 @@ def _finish_in_order(workspaces: Sequence[Workspace]) -> list[str]:
     return lines
 
 
-def run(
-    program: str, directory: Path, workspaces: Sequence[Workspace], jobs: int
-) -> Generator[Outcome, None, None]:
+def run(scratch: Scratch, workspaces: Sequence[Workspace]) -> Iterator[Outcome]:
     """Yields each workspace's outcome once: a success as soon as it is linked, failures at the end."""
-    (directory / "build.ninja").write_bytes(os.fsencode(_file(workspaces)))
-    # nvcc's own temporary files go with the workspace, and messages stay in the language that is parsed.
-    environment = {**os.environ, "NINJA_STATUS": f"{_MARK} ", "TMPDIR": str(directory), "LC_ALL": "C"}
+    (scratch.directory / "build.ninja").write_bytes(encode(_file(workspaces)))
     logs: dict[int, list[str]] = {index: [] for index in range(len(workspaces))}
     unowned: list[str] = []
-    with subprocess.Popen(
-        [program, "-k0", f"-j{jobs}"],
-        cwd=directory,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-    ) as process:
-        try:
-            log, index, role = unowned, -1, ""
-            for line in process.stdout or ():
-                if line == f"{_MARK} {_IDLE}\n":
-                    continue
-                if line.startswith(_MARK):
-                    _, number, role, output = line.split()
-                    index = int(number)
-                    log = logs[index]
-                    log += [
-                        f"$ {shlex.join(s.command)}\n" for s in workspaces[index].steps if s.output == output
-                    ]
-                elif line.startswith("ninja: "):
-                    unowned.append(line)
-                elif not line.startswith(("FAILED: ", f"cd {workspaces[index].directory.name} && ")):
-                    log.append(line)
-                    if role == "link" and line.endswith(f"{EXIT_STATUS} 0\n"):
-                        yield Outcome(index, True, "".join(logs.pop(index)))
-        except BaseException:
-            # ninja passes this on to the compilers, which are in process groups of their own.
-            process.terminate()
-            process.wait()
-            raise
+    log, index, role = unowned, -1, ""
+    for line in scratch.run():
+        if line == f"{_MARK} {_IDLE}\n":
+            continue
+        if line.startswith(_MARK):
+            _, number, role, output = line.split()
+            index = int(number)
+            log = logs[index]
+            log.append(f"$ {shlex.join(workspaces[index].step_for(output).command)}\n")
+        elif line.startswith("ninja: ") or index < 0:
+            unowned.append(line)
+        elif not line.startswith(("FAILED: ", f"cd {workspaces[index].directory.name} && ")):
+            log.append(line)
+            if role == "link" and line.endswith(f"{EXIT_STATUS} 0\n"):
+                yield Outcome(index, True, "".join(logs.pop(index)))
     for index, log in logs.items():
         yield Outcome(index, False, "".join(log + unowned))

@@ -7,13 +7,17 @@ import shutil
 import time
 from typing import Any
 
-from jitops.build import entry, layout, lookup
+from jitops import forking
+from jitops.build import entry, footprint, index, layout, lookup, sharing
 from jitops.build.entry import Entry
+from jitops.build.footprint import Footprint
 from jitops.build.inputs import Inputs, digest_of
 from jitops.build.toolchains import Toolchain
 
 REMOVED_SUFFIX = ".removed"
-_ATTEMPTS = 20
+_ATTEMPTS = 24
+# An NFS client that has cached a miss hides a rival's entry. After this long another name is used.
+_HIDDEN_SECONDS = 4.0
 # What a cleaner, a rival or NFS can cause, and another attempt can cure.
 _PASSING = (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.ESTALE)
 
@@ -21,7 +25,7 @@ _PASSING = (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.ESTALE)
 def private_directory(cache: str, arch: str) -> str:
     # Not mkdtemp, whose mode would hide the entry from other users.
     path = layout.housekeeping(cache, arch, "private", os.urandom(8).hex())
-    os.makedirs(path)
+    sharing.make_directory(cache, path)
     return path
 
 
@@ -33,9 +37,7 @@ def check_writable(cache: str, arch: str) -> None:
             raise
 
 
-def publish(
-    cache: str, inputs: Inputs, toolchain: Toolchain, unscanned: dict[str, str], library: bytes
-) -> Entry:
+def publish(cache: str, inputs: Inputs, toolchain: Toolchain, found: Footprint, library: bytes) -> Entry:
     """Stores a library, or returns the equal entry of whoever was first. Raises OSError."""
     recipe = inputs.recipe
     facts = {
@@ -45,22 +47,24 @@ def publish(
         "built": int(time.time()),
         "toolchain": toolchain.identity,
         "inputs": inputs.description,
-        "unscanned": unscanned,
+        "footprint": found._asdict(),
         "roots": inputs.roots,
         "declared_in": recipe.declared_in,
     }
-    name = f"{toolchain.digest}-{digest_of(unscanned)[:16]}" if unscanned else toolchain.digest
+    name = f"{toolchain.digest}-{digest_of(found.absent)[:16]}"
     if recipe.supplied:
         # Later than every other, even one from a machine whose clock is ahead.
         serial = max([time.time_ns(), *(other.serial + 1 for other in lookup.for_call(inputs))])
         facts |= {"supplied": inputs.supplied, "serial": serial}
         name += f"-{serial:x}"
-    destination = os.path.join(cache, recipe.arch, inputs.key, name)
+    destination = os.path.join(
+        cache, recipe.arch, footprint.key_of(inputs, found.headers, found.others), name
+    )
     problem = OSError(errno.EAGAIN, "it keeps changing")
+    waited = 0.0
     for _ in range(_ATTEMPTS):
         try:
-            if not os.path.lexists(destination):
-                _place(cache, destination, facts, library)
+            _place(cache, inputs, destination, facts, library)
             return entry.read(destination).verify()
         except entry.DamagedEntry:
             try:
@@ -71,20 +75,25 @@ def publish(
             destination += "-1"
         except OSError as error:
             problem = error
-            if error.errno in _PASSING:
-                continue
-            if not os.path.lexists(destination):
+            if error.errno in _PASSING and waited < _HIDDEN_SECONDS:
+                with forking.allowed():
+                    time.sleep(pause := waited + 0.01)
+                waited += pause
+            elif error.errno in _PASSING or os.path.lexists(destination):  # someone's that cannot be read
+                destination, waited = f"{destination}-{os.urandom(2).hex()}", 0.0
+            else:
                 break
-            destination += "-1"  # someone's that cannot be read
     raise problem
 
 
-def _place(cache: str, destination: str, facts: dict[str, Any], library: bytes) -> None:
+def _place(cache: str, inputs: Inputs, destination: str, facts: dict[str, Any], library: bytes) -> None:
     private = private_directory(cache, facts["arch"])
     try:
-        entry.write(private, facts, library)
-        os.makedirs(os.path.dirname(destination), exist_ok=True)
-        os.rename(private, destination)
+        index.add(cache, inputs, Footprint(**facts["footprint"]), private)
+        if not os.path.lexists(destination):
+            entry.write(private, facts, library)
+            sharing.make_directory(cache, os.path.dirname(destination))
+            os.rename(private, destination)
     finally:
         shutil.rmtree(private, ignore_errors=True)
 

@@ -7,12 +7,14 @@ is.
 
 import os
 import re
+import shlex
+import sys
 import time
 from pathlib import Path
 
-from jitops.build import commands, embedding, inputs
+from jitops.build import commands, embedding, tracing
 from jitops.build.commands import Step, Unit
-from jitops.build.inputs import File, Inputs
+from jitops.build.inputs import Inputs
 from jitops.build.recipe import BINARY_SUFFIXES, Source
 from jitops.build.toolchains import Toolchain
 from jitops.errors import BuildError
@@ -22,42 +24,50 @@ _EMBEDDED = "jitops_objects.s"
 
 
 class Workspace:
-    def __init__(self, directory: Path, scanned: Inputs, toolchain: Toolchain, watched: list[str]) -> None:
-        """`watched` are the labels of files that an earlier attempt found to be inputs too."""
-        self.directory, self.inputs, self.toolchain = directory, scanned, toolchain
-        self._started = time.time_ns()
-        self._watched = {label: self._read(label) for label in watched}
-        recipe = scanned.recipe
+    def __init__(self, directory: Path, inputs: Inputs, toolchain: Toolchain) -> None:
+        self.directory, self.inputs, self.toolchain = directory, inputs, toolchain
+        self.started = time.time_ns()
+        recipe = inputs.recipe
         directory.mkdir()
-        for name, path in scanned.roots.items():
+        self._tracing = tracing.variables(directory)
+        for name, path in inputs.roots.items():
             (directory / name).symlink_to(path)
         defines = "".join(f"#define {name} {value}\n" for name, value in recipe.defines)
-        (directory / commands.DEFINES_HEADER).write_bytes(os.fsencode(defines))
+        (directory / commands.DEFINES_HEADER).write_bytes(defines.encode(errors="surrogateescape"))
         named = [*((None, source) for source in recipe.sources), *recipe.code_objects]
         named += recipe.supplied or ()
         self.units = [self._stage(index, name, source) for index, (name, source) in enumerate(named)]
         self.steps = self._plan()
+        self._by_output = {step.output: step for step in self.steps}
 
     def _stage(self, index: int, code_object: str | None, source: Source) -> Unit:
-        arch, content = self.inputs.recipe.arch, source.text or self.inputs.contents[source]
-        binary = source.suffix in BINARY_SUFFIXES
+        arch, binary = self.inputs.recipe.arch, source.suffix in BINARY_SUFFIXES
+        content = self._content(source)
         problem = embedding.suffix_problem(source.suffix, arch)
         if not problem and binary:
             problem = embedding.image_problem(content, arch)
         if problem:
             raise BuildError(f"cannot build {self.inputs.recipe} from {source.path}: {problem}")
-        if source.is_includable:
-            content = os.fsencode(f'#include "{self.inputs.label_of(source)}"\n')
         staged = f"u{index}{source.suffix}"
         (self.directory / staged).write_bytes(content)
         return Unit(source, staged, staged if binary else f"u{index}.o", code_object)
 
+    def _content(self, source: Source) -> bytes:
+        if source.is_includable:
+            return os.fsencode(f'#include "{self.inputs.label_of(source)}"\n')
+        try:
+            return Path(source.path).read_bytes() if source.text is None else source.text
+        except OSError as error:
+            raise BuildError(
+                f"cannot build {self.inputs.recipe} from {source.path}: {error.strerror}"
+            ) from None
+
     def _plan(self) -> list[Step]:
         """The last step links."""
         compiled = [unit for unit in self.units if unit.output != unit.staged]
-        steps = [
-            step for unit in compiled for step in commands.compile_steps(self.inputs, self.toolchain, unit)
-        ]
+        steps = commands.search_steps(self.inputs, self.toolchain)
+        for unit in compiled:
+            steps += commands.compile_steps(self.inputs, self.toolchain, unit)
         # The cpu archs run a code object as ordinary linked code.
         on_host = self.inputs.recipe.backend == "cpu"
         linked = [unit.output for unit in self.units if on_host or not unit.code_object]
@@ -67,34 +77,20 @@ class Workspace:
         link = commands.link_command(self.inputs, self.toolchain, linked, LIBRARY)
         return [*steps, Step(LIBRARY, link, needs=tuple(step.output for step in steps))]
 
-    def _read(self, label: str) -> File | None:
-        return inputs.try_read(inputs.locate(label, self.inputs.roots))
+    def step_for(self, output: str) -> Step:
+        return self._by_output[output]
 
-    def unscanned(self) -> list[str]:
-        """The labels of the files that the compiler read and the scan missed."""
-        depfiles = [self.directory / step.depfile for step in self.steps if step.depfile]
-        if not all(depfile.exists() for depfile in depfiles):
-            raise BuildError(
-                f"cannot build {self.inputs.recipe}: the compiler ignored -MMD, so its headers are unknown"
-            )
-        labels = [label for depfile in depfiles for label in _dependencies(depfile)]
-        own = {commands.DEFINES_HEADER, *(unit.staged for unit in self.units)}
-        return self.inputs.unscanned(label for label in labels if label not in own)
+    def trace_of(self, step: Step) -> Path:
+        return self.directory / f"{step.output}.trace"
 
-    def hashes_if_unchanged(self, unscanned: list[str]) -> dict[str, str] | None:
-        """The hashes of those files, or None if any input may have changed while it was compiled."""
-        if Inputs(self.inputs.recipe).files != self.inputs.files:
-            return None
-        hashes = {}
-        for label in unscanned:
-            file = self._read(label)
-            # The file server's clock may differ from this one, so only the first attempt relies on it.
-            if not file or (
-                file != self._watched[label] if label in self._watched else file.stamp[0] >= self._started
-            ):
-                return None
-            hashes[label] = file.sha256
-        return hashes
+    def shell_text(self, step: Step) -> str:
+        """A step's command, to be run in this directory."""
+        if step.output in commands.SEARCH_REPORTS:
+            # Bad flags are for the compilation to report.
+            return f"{{ {shlex.join(step.command)} >/dev/null 2>{step.output} || :; }}"
+        variables = {**self._tracing, "JITOPS_TRACE_UNIT": step.unit}
+        settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+        return f'JITOPS_TRACE="$PWD/{self.trace_of(step).name}" {settings} {shlex.join(step.command)}'
 
     def real_paths(self, text: str) -> str:
         """A compiler's output, with the user's paths for the workspace's."""
@@ -104,7 +100,7 @@ class Workspace:
         return re.sub(pattern, lambda match: names[match[1]], text)
 
 
-def _dependencies(depfile: Path) -> list[str]:
-    text = os.fsdecode(depfile.read_bytes()).replace("\\\n", " ")
-    words = re.findall(r"(?:\\[ \t]|[^ \t\n])+", text.partition(":")[2])
-    return [re.sub(r"\\([ \t#:])|\$(\$)", r"\1\2", word).removeprefix("./") for word in words]
+def encode(text: str) -> bytes:
+    """As os.fsencode, which an ASCII locale would keep from spelling a flag."""
+    encoding = sys.getfilesystemencoding()
+    return text.encode("utf-8" if encoding == "ascii" else encoding, "surrogateescape")

@@ -1,11 +1,13 @@
 """The `jitops` command."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 
 import jitops
@@ -92,13 +94,37 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _Terminated(BaseException):
+    pass
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise _Terminated(number)
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """So that compilers and their files are gone by the time that the command is."""
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    for number in numbers:
+        signal.signal(number, _terminate)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # torch says this on import where NumPy is absent, which no command needs.
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     try:
-        status: int = import_module(f"jitops.cli.{arguments.command}").run(arguments)
-        sys.stdout.flush()
+        with _unwinding_on_signals():
+            status: int = import_module(f"jitops.cli.{arguments.command}").run(arguments)
+        print(end="", flush=True)  # sys.stdout is None if it was closed
         return status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
@@ -108,3 +134,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except _Terminated as terminated:
+        signal.raise_signal(terminated.args[0])
+        return 1

@@ -4,7 +4,7 @@ import argparse
 import os
 import time
 
-from jitops import devices, settings
+from jitops import devices, limits, settings, variants
 from jitops.aiter_asm import catalogue, folder
 from jitops.build import builder, messages
 from jitops.build.entry import Entry
@@ -36,6 +36,9 @@ def run(arguments: argparse.Namespace) -> int:
     declarations = dict.fromkeys([*everything, *registry.named(arguments.modules)])
     # A module may have parts for some archs only, such as attention's for Hopper.
     supported = {(d.name, arch) for d in declarations for arch in archs if d.supports(arch)}
+    limits.check_library_count(
+        sum(variants.count(d.variants) for d in declarations for arch in archs if d.supports(arch))
+    )
     for declaration in declarations:
         if declaration.takes_supplied_objects:
             if arguments.aiter_asm is None:
@@ -49,6 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
             elif (declaration.name, arch) not in supported:
                 messages.say(f"skipping {declaration.name}, which does not support {arch}")
 
+    # Files that import one helper each declare its modules anew.
+    recipes = list(dict.fromkeys(recipes))
     finished: list[builder.Target] = []
 
     def report(target: builder.Target) -> None:
@@ -64,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     failed = [target for target in targets if not isinstance(target.outcome, Entry)]
     for target in {_fault(target): target for target in failed}.values():
         messages.say(f"error: {target.outcome}")
-    built = sum(target.attempts > 0 for target in targets if target not in failed)
+    built = sum(target.attempts > 0 for target in targets if isinstance(target.outcome, Entry))
     cached = len(targets) - len(failed) - built
     print(f"{built} built, {cached} up to date, {len(failed)} failed, in {settings.cache_dir()}")
     return 1 if failed or problems else 0

@@ -10,7 +10,7 @@ import tempfile
 import time
 
 from jitops import devices, settings
-from jitops.build import builder, commits, inventory, layout, messages, publish
+from jitops.build import commits, index, inventory, layout, messages, publish, scratch
 from jitops.cli import registry, tables
 from jitops.cli.freshness import Freshness
 
@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
             _unlink(commits.record_path(item.directory, commit))
         partial = arguments.stale or arguments.older_than is not None or arguments.commit is not None
         for arch in archs:
+            _tidy_index(cache, arch)
             _tidy(cache, arch, names, with_logs=not partial)
         _remove_abandoned_scratch()
 
@@ -85,6 +86,20 @@ def _remove(item: inventory.Item) -> bool:
     return True
 
 
+def _tidy_index(cache: str, arch: str) -> None:
+    """Removes the records that lead to no entry. A build that loses its record is only repeated."""
+    top = layout.index(cache, arch)
+    # Listed first, so that a record which appears meanwhile stays.
+    folders = [os.path.join(top, key) for key in inventory.subdirectories(top) if layout.KEY.fullmatch(key)]
+    records = [os.path.join(folder, name) for folder in folders for name in layout.names_in(folder)]
+    needed = {index.record_of(item.entry) for item in inventory.items(cache, [arch]) if item.entry}
+    for path in records:
+        if layout.RECORD.fullmatch(os.path.basename(path)) and path not in needed and index.is_known(path):
+            _unlink(path)
+    for folder in [*folders, top]:
+        _remove_if_empty(folder)
+
+
 def _tidy(cache: str, arch: str, names: set[str], *, with_logs: bool) -> None:
     """Removes leftovers and empty directories. A build survives losing its lock or private directory."""
     for _, parent in inventory.keys_in(cache, arch):
@@ -109,9 +124,9 @@ def _tidy(cache: str, arch: str, names: set[str], *, with_logs: bool) -> None:
 
 
 def _remove_abandoned_scratch() -> None:
-    """What builders that were killed left in the temporary directory."""
+    """What is left in the temporary directory when a whole job is killed, or its machine stops."""
     with contextlib.suppress(OSError):
-        for path in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{builder.SCRATCH_PREFIX}*")):
+        for path in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{scratch.PREFIX}*")):
             if (
                 os.path.exists(os.path.join(path, "build.ninja"))
                 and os.lstat(path).st_mtime < time.time() - _DAY

@@ -9,10 +9,14 @@ from functools import partial
 from importlib import import_module, metadata
 
 import jitops
-from jitops import archs, devices, paths, settings
-from jitops.build import commits, inventory, ninja, toolchains
+from jitops import archs, devices, minimums, paths, settings
+from jitops.build import commits, inventory, lookup, ninja, toolchains, tracing
 from jitops.cli import tables
 from jitops.errors import Error
+
+
+class _TooOld(Error):
+    pass
 
 
 def _launcher() -> str:
@@ -24,9 +28,12 @@ def _launcher() -> str:
 
 def _torch() -> str:
     try:
-        return metadata.version("torch")
+        version = metadata.version("torch")
     except metadata.PackageNotFoundError:
         raise Error("the shipped ops need it, though building does not (pip install torch)") from None
+    if shortfall := minimums.shortfall("torch", version):
+        raise _TooOld(shortfall)
+    return version
 
 
 def _toolchain(backend: str) -> str:
@@ -39,7 +46,16 @@ def _toolchain(backend: str) -> str:
         raise Error(
             f"nvcc is CUDA {runtime}, but the driver runs only {driver} (update it, or set CUDA_HOME)"
         )
-    return f"{toolchains.describe(toolchain.identity)}, at {toolchain.compiler[0]}"
+    found = f"{toolchains.describe(toolchain.identity)}, at {toolchain.compiler[0]}"
+    if shortfalls := toolchain.shortfalls():
+        raise _TooOld(f"{'; '.join(shortfalls)} ({found})")
+    return found
+
+
+def _tracer() -> str:
+    if found := tracing.tracer():
+        return found
+    raise Error("it is not built, so a rebuild may miss a computed __has_include (reinstall jitops)")
 
 
 def _contents(cache: str) -> str:
@@ -55,19 +71,26 @@ def _cache() -> str:
         existing = os.path.dirname(existing)
     if not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
         raise Error(f"{_contents(cache)}; it cannot be written (set JITOPS_CACHE_DIR to build)")
+    return _runnable(cache, existing)
+
+
+def _runnable(cache: str, existing: str) -> str:
+    if problem := lookup.mount_problem(existing):
+        raise Error(f"{cache}: {problem}")
     return _contents(cache)
 
 
 def _prebuilt(cache: str) -> str:
     if not inventory.archs_in(cache):
         raise Error(f"{cache} holds no cache (point JITOPS_PREBUILT at the folder above the arch folders)")
-    return _contents(cache)
+    return _runnable(cache, cache)
 
 
 def _checks(needed: set[str]) -> Iterator[tuple[str, bool, Callable[[], str]]]:
     """Each check's name, whether this machine needs it to pass, and the check."""
     builds = not settings.no_build()
     yield "launcher", True, _launcher
+    yield "tracer", builds, _tracer
     yield "torch", False, _torch
     yield "ninja", builds, ninja.find
     for backend in archs.BACKENDS:
@@ -88,6 +111,8 @@ def run(arguments: argparse.Namespace) -> int:
     for name, needed, check in _checks({archs.backend_of(arch) for arch in gpus} or {"cpu"}):
         try:
             rows.append(["ok", name, check()])
+        except _TooOld as error:
+            rows.append(["PROBLEM" if needed or name == "torch" else "too old", name, str(error)])
         except Error as error:
             rows.append(["PROBLEM" if needed else "absent", name, str(error)])
     tables.print_table(rows)

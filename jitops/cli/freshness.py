@@ -10,9 +10,14 @@ from jitops import archs, settings
 from jitops.build import inputs, layout, lookup
 from jitops.build.entry import DamagedEntry, Entry, ForeignEntry
 from jitops.build.entry import read as read_entry
-from jitops.build.inputs import Inputs
+from jitops.build.footprint import Footprint
+from jitops.build.inputs import Files, Inputs
+from jitops.build.recipe import Variant
+from jitops.build.toolchains import Toolchain
 from jitops.declaration import Declaration
 from jitops.errors import Error
+
+_OLD_FORMAT = "jitops 0.1 built it, and did not record where the compiler looked for headers"
 
 
 class Freshness:
@@ -21,23 +26,23 @@ class Freshness:
     def __init__(self, declarations: Sequence[Declaration]) -> None:
         self._declarations = declarations
         # Entries share most of their files, and all of their few toolchains.
-        self._read = cache(inputs.try_read)
+        self._files = cache(lambda roots: Files(dict(roots)))
         self._toolchain = cache(lookup.required_toolchain)
-        self._declared = cache(self._scan)
+        self._declared = cache(self._inputs_today)
 
     def is_current(self, entry: Entry) -> bool:
         manifest = entry.manifest
         if self.toolchain_change(entry) or _is_superseded(entry):
             return False
-        declared, origins = self._declared(manifest["module"], manifest["arch"])
-        if today := declared.get(layout.split(entry.directory)[2]):
-            return not self._changed_files(manifest["unscanned"], today.roots)
+        variant = tuple(manifest["variant"].items())
+        for today in self._declared(manifest["module"], manifest["arch"], variant):
+            if today.description == manifest["inputs"] and not self._footprint_changes(entry, today):
+                return True
+        origins = [d.declared_in for d in self._declarations if d.name == manifest["module"]]
         return manifest["declared_in"] not in origins and not self.recorded_changes(entry)
 
     def toolchain_change(self, entry: Entry) -> list[str]:
-        if entry.supplied or layout.split(entry.directory)[0] in settings.prebuilt_dirs():
-            return []
-        toolchain = self._toolchain(archs.backend_of(entry.manifest["arch"]))
+        toolchain = self._required_toolchain(entry) if entry.footprint else None
         return (
             _differences("the toolchain's", entry.manifest["toolchain"], toolchain.identity)
             if toolchain
@@ -45,15 +50,18 @@ class Freshness:
         )
 
     def recorded_changes(self, entry: Entry) -> list[str]:
-        manifest = entry.manifest
-        files = {
-            label: sha
-            for label, sha in manifest["inputs"]["files"].items()
+        files = self._files(tuple(entry.manifest["roots"].items()))
+        declared = {
+            label: state
+            for label, state in entry.manifest["inputs"]["files"].items()
             if not label.startswith(f"{inputs.INLINE}/")
         }
-        return self._changed_files(files | manifest["unscanned"], manifest["roots"])
+        found = Footprint({}, {}, declared).changes(files, needs_others=True)
+        return list(dict.fromkeys([*found, *self._footprint_changes(entry, files)]))
 
     def changes(self, entry: Entry, today: Inputs) -> list[str]:
+        if not entry.footprint:
+            return [_OLD_FORMAT]
         then, now = dict(entry.manifest["inputs"]), dict(today.description)
         old_files, new_files = then.pop("files"), now.pop("files")
         found = []
@@ -66,34 +74,32 @@ class Freshness:
                     if label in new_files
                     else "is no longer used"
                 )
-                found.append(f"{os.path.normpath(inputs.locate(label, today.roots))} {verb}")
+                found.append(f"{os.path.normpath(today.path(label))} {verb}")
+        # Labels mean other files once the roots have changed.
+        if entry.manifest["roots"].keys() == today.roots.keys():
+            found += self._footprint_changes(entry, today)
         found += _differences("the macro", then.pop("defines"), now.pop("defines"))
         found += _differences("the variable", then.pop("environment"), now.pop("environment"))
         found += _differences("the", then, now)
-        return (
-            found
-            + self._changed_files(entry.manifest["unscanned"], today.roots)
-            + self.toolchain_change(entry)
-        )
+        return list(dict.fromkeys(found + self.toolchain_change(entry)))
 
-    def _changed_files(self, hashes: Mapping[str, str], roots: Mapping[str, str]) -> list[str]:
+    def _required_toolchain(self, entry: Entry) -> Toolchain | None:
+        if entry.supplied or layout.split(entry.directory)[0] in settings.prebuilt_dirs():
+            return None
+        return self._toolchain(archs.backend_of(entry.manifest["arch"]))
+
+    def _footprint_changes(self, entry: Entry, files: Files) -> list[str]:
+        if not entry.footprint:
+            return [_OLD_FORMAT]
+        return list(entry.footprint.changes(files, needs_others=bool(self._required_toolchain(entry))))
+
+    def _inputs_today(self, module: str, arch: str, variant: Variant) -> list[Inputs]:
         found = []
-        for label, sha256 in hashes.items():
-            file = self._read(path := inputs.locate(label, roots))
-            if not file or file.sha256 != sha256:
-                found.append(f"{os.path.normpath(path)} {'changed' if file else 'is gone'}")
-        return found
-
-    def _scan(self, module: str, arch: str) -> tuple[dict[str, Inputs], set[str | None]]:
-        """Today's inputs by key, and the files that declare them."""
-        declarations = [declaration for declaration in self._declarations if declaration.name == module]
-        scanned = {}
-        for declaration in declarations:
-            for variant in declaration.variants:
+        for declaration in self._declarations:
+            if declaration.name == module and variant in declaration.variants:
                 with contextlib.suppress(Error):
-                    today = Inputs(declaration.recipe(variant, arch))
-                    scanned[today.key] = today
-        return scanned, {declaration.declared_in for declaration in declarations}
+                    found.append(Inputs(declaration.recipe(variant, arch)))
+        return found
 
 
 def _is_superseded(old: Entry) -> bool:

@@ -1,11 +1,13 @@
 """Finding declarations: the shipped ones, other packages', and those in a user's file."""
 
 import contextlib
+import os
 import pkgutil
 import runpy
 import sys
+import sysconfig
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
@@ -67,29 +69,55 @@ def known() -> list[Declaration]:
 
 
 @contextlib.contextmanager
-def _importable_from(directory: Path) -> Iterator[None]:
-    sys.path.insert(0, str(directory))
+def _own_imports(root: Path, package: str | None) -> Iterator[None]:
+    """Lets a file import from its own folder, and keeps what it imported from the next file.
+
+    That one may have a package or a helper of the same name.
+    """
+    search_path, known = list(sys.path), set(sys.modules)
+    origin = getattr(sys.modules.get(package or ""), "__file__", None)
+    is_anothers = origin and not os.path.samefile(os.path.dirname(origin), root / (package or ""))
+    hidden = _forget({package}) if is_anothers else {}
+    sys.path.insert(0, str(root))
     try:
         yield
     finally:
-        sys.path.remove(str(directory))
+        new = {name for name in sys.modules.keys() - known if "." not in name} | {*hidden}
+        files = {name: getattr(found, "__file__", None) or "" for name, found in list(sys.modules.items())}
+        # An extension cannot be imported twice, and what is installed is the same for every file.
+        installed = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")))
+        kept = {
+            name.partition(".")[0]
+            for name, file in files.items()
+            if file.endswith(".so") or file.startswith(installed) or name in sys.builtin_module_names
+        }
+        _forget(new - kept)
+        sys.modules.update(hidden)
+        sys.path[:] = search_path
+
+
+def _forget(packages: Container[str | None]) -> dict[str, ModuleType]:
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
 
 
 def in_file(name: str) -> list[Declaration]:
     """Runs a Python file, though not as __main__, and returns the modules that it declares or imports."""
-    path = Path(name).resolve()
-    if not path.is_file():
+    if not os.path.isfile(name):
         raise ValueError(f"there is no file {name}")
+    # Links are left as they are, since an import of the file would give it this __file__ too.
+    path = Path(name).absolute()
+    if ".." in path.parts:
+        path = path.parent.resolve() / path.name
     root = next(parent for parent in path.parents if not (parent / "__init__.py").exists())
+    parts = path.relative_to(root).with_suffix("").parts
     seen: list[Declaration] = []
     module.observers.append(seen.append)
     try:
-        with _importable_from(root):
-            if root == path.parent:
-                names = runpy.run_path(str(path), run_name="__jitops_build__")
-            else:  # by its name in its package, so that its relative imports work
-                parts = path.relative_to(root).with_suffix("").parts
+        with _own_imports(root, parts[0] if parts[1:] else None):
+            if parts[1:]:  # by its name in its package, so that its relative imports work
                 names = vars(import_module(".".join(parts).removesuffix(".__init__")))
+            else:
+                names = runpy.run_path(str(path), run_name="__jitops_build__")
     except (Exception, SystemExit) as error:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)

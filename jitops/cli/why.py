@@ -1,14 +1,16 @@
 """jitops why"""
 
 import argparse
+from collections.abc import Iterable
 
-from jitops import devices
+from jitops import devices, limits, variants
 from jitops.build import inventory, lookup, messages
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
-from jitops.build.recipe import Recipe
+from jitops.build.recipe import Recipe, Variant
 from jitops.cli import registry
 from jitops.cli.freshness import Freshness
+from jitops.declaration import Declaration
 from jitops.errors import Error
 
 
@@ -29,9 +31,19 @@ def run(arguments: argparse.Namespace) -> int:
             if not (parts := [declaration for declaration in declarations if declaration.supports(arch)]):
                 raise Error(f"{argument} does not support {arch}: pass its arch with --arch")
             for declaration in parts:
-                for variant in declaration.variants:
+                for variant in _worth_explaining(declaration, entries):
                     _explain(declaration.recipe(variant, arch), entries, freshness)
     return 0
+
+
+def _worth_explaining(declaration: Declaration, entries: list[Entry]) -> Iterable[Variant]:
+    if (count := variants.count(declaration.variants)) <= limits.LIBRARIES_PER_COMMAND:
+        return declaration.variants
+    print(f"{declaration.name} has {count:,} variants, so only those that were built before are shown")
+    built = (
+        tuple(e.manifest["variant"].items()) for e in entries if e.manifest["module"] == declaration.name
+    )
+    return [variant for variant in dict.fromkeys(built) if variant in declaration.variants]
 
 
 def _explain_from_manifests(module: str, entries: list[Entry], freshness: Freshness) -> None:

@@ -4,18 +4,10 @@ import os
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
-from support import CALL, DATA, Project, compile_shared, finish, wait_until
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
+from support import CALL, DATA, Project, compile_shared, finish, is_running, wait_until
 
 
 def test_eight_processes_compile_once_and_waiters_say_why(project):
@@ -71,9 +63,11 @@ def test_a_waiter_takes_over_from_a_killed_builder(project, tmp_path):
 
 
 def test_a_waiter_does_not_wait_for_ever(project):
-    stalled = project.start(env=project.gated_compiler())
+    compiler = project.gated_compiler()
+    stalled = project.start(env=compiler)
     project.await_compiler()
-    result = project.run(f"from jitops.build import builder; builder.PATIENCE_SECONDS = 0.1\n{CALL}")
+    impatient = f"from jitops.build import builder; builder.PATIENCE_SECONDS = 0.1\n{CALL}"
+    result = project.run(impatient, env={**compiler, "GATE_IS_OPEN": 1})
     assert result.outcome == (1, "built") and "still locked" in result.stderr
     # The first builder now loses the race to rename.
     project.write("go", "")
@@ -135,7 +129,7 @@ def test_an_edit_during_the_build_is_not_filed_under_the_old_digest(project, inc
     result = project.run(env=compiler)
     assert result.answer == (1 if undone else 2) and "changed while it was compiled" in result.stderr
     project.set_answer(1)
-    assert project.run().outcome == (1, "hit" if undone else "built")
+    assert project.run(env=compiler).outcome == (1, "hit" if undone else "built")
 
 
 def test_endless_edits_end_in_an_error(project):

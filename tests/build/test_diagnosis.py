@@ -1,8 +1,6 @@
 """Failed builds, and sources and paths as users really have them."""
 
 import re
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +8,7 @@ import pytest
 
 import jitops
 
-from support import CALL, GPU_ARCHS, SOURCE, Project, on
+from support import CALL, GPU_ARCHS, SOURCE, Project, on, with_mounts
 
 EVERY_BACKEND = ["cpu", *GPU_ARCHS]
 AWKWARD = "a b $HOME $(touch hacked) `touch hacked` 'c' \"d\" e:f,g;h #é\\"
@@ -51,6 +49,21 @@ def test_link_errors_and_missing_headers_are_named(project):
         project.module().answer()
 
 
+@pytest.mark.parametrize("arch", EVERY_BACKEND)
+def test_the_linkers_own_complaint_is_shown(project, arch):
+    project.declare("link_flags=['-lnope']")
+    with pytest.raises(jitops.BuildError, match=r"(cannot|unable to) find (library )?-lnope"):
+        project.module().build(arch)
+
+
+@pytest.mark.parametrize("flag", ["-MP", "-MMD", "-MFother.d"])
+def test_the_users_own_depfile_flags_do_no_harm(project, flag):
+    project.declare(f"flags=[{flag!r}]")
+    for value in (1, 2):
+        project.set_answer(value)
+        assert project.module().answer() == value
+
+
 def test_a_compiler_killed_for_memory_names_max_jobs(project):
     result = project.run(env=project.compiler(before="kill -9 $$"), succeeds=False)
     assert "lack of memory" in result.stderr and "MAX_JOBS" in result.stderr
@@ -67,18 +80,13 @@ def test_words_in_a_users_error_are_not_taken_for_a_fault_of_the_machine(project
 @pytest.mark.parametrize("variable", ["JITOPS_CACHE_DIR", "TMPDIR"])
 def test_a_full_disk_is_named_and_nothing_is_published(project, tmp_path, variable):
     (disk := tmp_path / "disk").mkdir()
-    if (
-        not shutil.which("unshare")
-        or subprocess.run(["unshare", "-rm", "mount", "-t", "tmpfs", "x", disk]).returncode
-    ):
-        pytest.skip("cannot mount a small file system here")
     script = """
         mount -t tmpfs -o size=12k none "$1"
         "$2" -c "$3" && exit 1
         find "$JITOPS_CACHE_DIR" "$1" -name '*.so' -o -name manifest.json
         mount -o remount,size=64m "$1" && "$2" -c "$3"
     """
-    command = ["unshare", "-rm", "sh", "-c", script, "sh", disk, sys.executable, CALL]
+    command = [*with_mounts(":"), "sh", "-c", script, "sh", disk, sys.executable, CALL]
     result = project.run(command=command, env={variable: disk})
     assert result.stdout == "1\n"
     assert re.search(rf"BuildError: .*{re.escape(str(disk))}.*{variable}", result.stderr)

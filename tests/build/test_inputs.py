@@ -1,34 +1,20 @@
-"""The digest changes with every real input, and with nothing else."""
+"""What a declaration says counts, and nothing else about it does."""
 
 import os
 import random
 import shutil
-import subprocess
 
 import pytest
 
 import jitops
 from jitops.build.inputs import Inputs
 
-from support import GPU_ARCHS, SOURCE
+from support import SOURCE
 
 
-def random_tree(root, rng):
-    """Headers that include one another in each way that C allows. Returns all files but the source."""
-    headers = [
-        f"{rng.choice(['src', 'src/sub', 'include', 'include/deep', 'elsewhere'])}/h{i}.h" for i in range(12)
-    ]
-    for position, name in enumerate(["src/main.cpp", *headers]):
-        lines = [f"// {name}"]
-        for target in rng.sample(headers, rng.randint(0, 2) if position else 3):
-            spelled = f'"{os.path.relpath(target, os.path.dirname(name))}"'
-            if target.startswith("include/") and rng.random() < 0.7:
-                spelled = rng.choice(['"{}"', "<{}>"]).format(target.removeprefix("include/"))
-            lines.append(rng.choice(["#include {}", "  #  include\t{}", "#include{} // why"]).format(spelled))
-        path = root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("\n".join([f"#ifndef G{position}", f"#define G{position}", *lines, "#endif", ""]))
-    return headers
+def small_tree(root):
+    (root / "src").mkdir(parents=True)
+    (root / "src/main.cpp").write_text("int main;")
 
 
 def key(root, arch="cpu", **options):
@@ -37,24 +23,10 @@ def key(root, arch="cpu", **options):
     return Inputs(declaration.recipe(declaration.variants[0], arch)).key
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_an_edit_counts_exactly_when_the_compiler_reads_the_file(tmp_path, seed):
-    headers = random_tree(tmp_path, random.Random(seed))
-    listed = subprocess.check_output(["c++", "-MM", "-Iinclude", "src/main.cpp"], cwd=tmp_path, text=True)
-    reached = {os.path.normpath(word) for word in listed.split()}
-    original = key(tmp_path)
-    for name in ["src/main.cpp", *headers]:
-        content = (tmp_path / name).read_bytes()
-        (tmp_path / name).write_bytes(content.replace(b"// ", b"//-", 1))
-        assert (key(tmp_path) != original) == (name in reached), name
-        (tmp_path / name).write_bytes(content)
-    assert key(tmp_path) == original
-
-
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(3))
 def test_places_times_modes_and_other_variables_do_not_count(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    random_tree(tmp_path / "here", rng)
+    small_tree(tmp_path / "here")
     original = key(tmp_path / "here")
     moved = shutil.copytree(tmp_path / "here", tmp_path / "far" / "away $ é")
     for path in moved.rglob("*.*"):
@@ -73,7 +45,7 @@ def test_places_times_modes_and_other_variables_do_not_count(tmp_path, monkeypat
 
 
 def test_every_option_counts(tmp_path, monkeypatch):
-    random_tree(tmp_path, random.Random(0))
+    small_tree(tmp_path)
     (tmp_path / "src/k.cu").touch()
     options = [
         {},
@@ -90,61 +62,6 @@ def test_every_option_counts(tmp_path, monkeypatch):
         monkeypatch.setenv(name, "x")
         keys.append(key(tmp_path, arch="sm_90"))
     assert len(set(keys)) == len(keys)
-
-
-def test_a_new_header_that_hides_another_counts(project):
-    (project.root / "answer.h").unlink()
-    project.write("include/answer.h", "#define ANSWER 5\n")
-    project.declare("include_dirs=[here / 'include']")
-    assert project.module().answer() == 5
-    project.set_answer(6)
-    assert project.module().answer() == 6
-
-
-COMPUTED = SOURCE.replace('#include "answer.h"', '#define HEADER "odd $name é.h"\n#include HEADER')
-
-
-def test_a_computed_include_counts(project, tmp_path):
-    project.write("op.cpp", COMPUTED)
-    for value, state in [(1, "built"), (1, "hit"), (2, "built"), (1, "hit")]:
-        project.write("odd $name é.h", f"#define ANSWER {value}\n")
-        assert project.run().outcome == (value, state)
-    project.root = project.root.rename(tmp_path / "moved")
-    assert project.run().outcome == (1, "hit")
-
-
-@pytest.mark.parametrize("arch", GPU_ARCHS)
-@pytest.mark.parametrize("role", ["sources", "code_objects"])
-def test_a_computed_include_counts_for_gpu_compilers(project, arch, role):
-    source = project.write(
-        "op.cu", COMPUTED if role == "sources" else COMPUTED.split("int answer")[0].partition("\n")[2]
-    )
-    files = {"sources": [project.write("empty.cpp", "")], role: [source]}
-    libraries = []
-    for value in (1, 2, 1):
-        project.write("odd $name é.h", f"#define ANSWER {value}\n")
-        libraries.append(jitops.Module("computed", **files).build(arch))
-    assert libraries[0] == libraries[2] != libraries[1]
-
-
-def test_a_header_found_through_cpath_counts(project, tmp_path):
-    (tmp_path / "extra").mkdir()
-    header = (project.root / "answer.h").rename(tmp_path / "extra" / "answer.h")
-    assert project.run(env={"CPATH": header.parent}).outcome == (1, "built")
-    header.write_text("#define ANSWER 2\n")
-    assert project.run(env={"CPATH": header.parent}).outcome == (2, "built")
-
-
-@pytest.mark.parametrize("arch", GPU_ARCHS)
-@pytest.mark.parametrize("condition", ["", "!"], ids=["device", "host"])
-def test_a_header_that_one_pass_reaches_counts(project, tmp_path, arch, condition):
-    on_device = "(defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__))"
-    source = project.write("op.cu", f"#if {condition}{on_device}\n#include <outside.h>\n#endif\n")
-    libraries = set()
-    for value in (1, 2):
-        (tmp_path / "outside.h").write_text(f"#define VALUE {value}\n")
-        libraries.add(jitops.Module("passes", [source], flags=[f"-I{tmp_path}"]).build(arch))
-    assert len(libraries) == 2
 
 
 def test_headers_are_found_as_the_compiler_alone_would_find_them(project, tmp_path, monkeypatch):
@@ -166,3 +83,15 @@ def test_declared_dependencies_count(project):
     for content, state in [(b"\xff\xfe1", "built"), (b"\xff\xfe2", "built"), (b"\xff\xfe1", "hit")]:
         project.write("table.bin", content)
         assert project.run().outcome == (1, state)
+
+
+@pytest.mark.parametrize(
+    "given", ["-ccbin g++-9", " -ccbin=/env/bin/c++ ", "--compiler-bindir /usr/bin", '-ccbin "/a b/g++"']
+)
+def test_nvccs_host_compiler_is_no_input_wherever_it_is_named(tmp_path, monkeypatch, given):
+    small_tree(tmp_path)
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-G")
+    without = key(tmp_path, arch="sm_90")
+    monkeypatch.setenv("NVCC_PREPEND_FLAGS", given)
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", f"{given} -G")
+    assert key(tmp_path, arch="sm_90") == without

@@ -85,6 +85,29 @@ def test_a_file_in_a_package_may_import_relatively(project):
     assert [record["module"] for record in project.listing()] == ["packaged"]
 
 
+@pytest.mark.parametrize("shared", ["package", "helper", "helper on its own path"])
+def test_files_whose_imports_share_a_name_are_all_built(project, shared):
+    declare = "import jitops; kernels = jitops.Module('demo', ['op.cpp'], defines={{'N': {}}})"
+    for n in (1, 2):
+        if shared == "package":
+            project.write(f"{n}/same/__init__.py", "")
+            project.write(f"{n}/same/op.py", declare.format(n))
+        else:
+            place = "same" if shared == "helper" else "lib"
+            project.write(f"{n}/{place}/helper.py", declare.format(n))
+            on_path = f"import sys; sys.path.append('{n}/lib')\n" * (place == "lib")
+            project.write(f"{n}/same/op.py", f"{on_path}from helper import kernels")
+    result = project.cli("build", "1/same/op.py", "2/same/op.py", "1/same/op.py", "--arch", "cpu")
+    assert "2 built, 0 up to date" in result.stdout
+
+
+def test_a_linked_file_is_built_as_an_import_sees_it(project):
+    (project.root / "store").mkdir()
+    (project.root / "ops.py").symlink_to((project.root / "ops.py").rename(project.root / "store/blob.py"))
+    project.cli("build", "ops.py", "--arch", "cpu")
+    assert project.run().outcome == (1, "hit")
+
+
 def test_what_succeeds_is_published_though_another_fails(project):
     project.write("op.cpp", SOURCE + "static_assert(N != 2);\n")
     project.declare("variants={'N': [1, 2, 3]}")

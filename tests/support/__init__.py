@@ -32,11 +32,16 @@ import jitops
 here = Path(__file__).parent
 kernels = jitops.Module({name!r}, sources=[here / "op.cpp"], {options})
 """
+NO_TOOLS = {"PATH": "/nowhere", "CXX": None}
 CALL = "from ops import kernels; print(kernels.answer())"
 
 
 def on(backend, *values):
     return pytest.param(*values, marks=pytest.mark.toolchain(backend))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 GPU_ARCHS = [on("cuda", "sm_90"), on("hip", "gfx950")]
@@ -47,6 +52,28 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def with_mounts(commands):
+    """The start of a command that runs after these shell commands, with mounts of its own."""
+    probe = ["unshare", "-rm", "mount", "-t", "tmpfs", "none", "/tmp"]
+    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("cannot mount a file system here")
+    return ["unshare", "-rm", "sh", "-ec", f'{commands}; exec "$@"', "sh"]
 
 
 def obey_permissions():
@@ -147,7 +174,8 @@ class Project:
 
     def gated_compiler(self):
         """One that notes its process in `started`, then waits for a file called `go`."""
-        return self.compiler(before='echo $$ >> "$P/started"; while [ ! -e "$P/go" ]; do sleep 0.02; done')
+        wait = 'while [ ! -e "$P/go" ] && [ -z "$GATE_IS_OPEN" ]; do sleep 0.02; done'
+        return self.compiler(before=f'echo $$ >> "$P/started"; {wait}')
 
     def await_compiler(self):
         started = self.root / "started"

@@ -1,0 +1,19 @@
+"""The sizes past which jitops refuses at once. Each is far above real use; docs/cache.md lists them."""
+
+LIBRARIES_PER_COMMAND = 10_000
+UNITS_PER_LIBRARY = 10_000  # sources and code objects
+TEXT_BYTES = 128 << 20  # of a source or a header
+OBJECT_BYTES = 1 << 30  # of a ready code object
+HEADER_DEPTH = 200  # the compilers' own limit
+
+
+def check_library_count(count: int) -> None:
+    if count > LIBRARIES_PER_COMMAND:
+        raise ValueError(
+            f"that would be {count:,} libraries, and one command builds at most {LIBRARIES_PER_COMMAND:,}: "
+            "build fewer modules or archs at a time, or choose variants with .variant(...).build()"
+        )
+
+
+def too_large(path: str, limit: int) -> str:
+    return f"{path} is larger than the limit of {limit >> 20:,} MiB"
