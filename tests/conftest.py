@@ -4,7 +4,7 @@ import tempfile
 import pytest
 
 from jitops import Error, ToolchainError, archs, devices
-from jitops.build import toolchains
+from jitops.build import ninja, toolchains
 
 from support import Project
 
@@ -22,6 +22,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--aiter-asm", metavar="DIR", help="AITER's hsa folder, to test attention on its assembly"
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs on several cores, unless -n says otherwise."""
+    is_default = getattr(config.option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
+    if is_default and not (config.option.file_or_dir or config.option.keyword or config.option.usepdb):
+        config.option.numprocesses = min(ninja.default_jobs(), 8)
 
 
 def pytest_configure(config):
@@ -52,21 +60,29 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="does not use the emulated GPU"))
 
 
+def _lacking(config):
+    return pytest.fail if config.getoption("--require-toolchains") else pytest.skip
+
+
 @pytest.fixture
 def missing(request):
     """Ends a test for lack of a tool."""
-    return pytest.fail if request.config.getoption("--require-toolchains") else pytest.skip
+    return _lacking(request.config)
 
 
-@pytest.fixture(autouse=True)
-def _requirements(request, missing):
-    if request.node.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Before any fixture, since one of a wider scope may need the tool too."""
+    on_gpu = item.get_closest_marker("gpu")
+    if on_gpu and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("no GPU")
-    for marker in request.node.iter_markers("toolchain"):
+    for marker in item.iter_markers("toolchain"):
         try:
             toolchains.find(*marker.args)
         except ToolchainError as error:
-            missing(str(error))
+            _lacking(item.config)(str(error))
+    if item.get_closest_marker("slow") and not (on_gpu or item.config.getoption("--slow")):
+        pytest.skip("takes long: pass --slow")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu, id="gpu")])

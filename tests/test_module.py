@@ -237,6 +237,7 @@ def test_libraries_do_not_share_statics(project):
     assert [first.next(), first.next(), second.next()] == [1, 2, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arch", [*(on("cuda", f"sm_{n}") for n in (80, 90, 100)), on("hip", "gfx942"), on("hip", "gfx950")]
 )

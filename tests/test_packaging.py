@@ -5,9 +5,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from support import REPOSITORY, Project
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_main_job(tmp_path):
     source = Project(tmp_path / "source", tmp_path / "cache")
     for name in ("jitops", "csrc", "docs", "tests", "tools"):
@@ -49,3 +52,4 @@ torch.testing.assert_close(y, torch.rms_norm(x, [8192], eps=1e-6))
     assert [user.run(code, env={"PYTHONPATH": site}).compiled for _ in range(2)] == [True, False]
     assert [record["commits"] for record in user.listing(env={"PYTHONPATH": site})] == [[commit]]
     user.cli("new", "gain", env={"PYTHONPATH": site})
+    assert f"{site}/jitops/_tracer." in user.cli("doctor", env={"PYTHONPATH": site}, succeeds=None).stdout

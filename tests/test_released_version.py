@@ -1,4 +1,4 @@
-"""What the released version stored still opens. That version itself writes it, from the repository's history."""
+"""What the released version stored still opens. That version itself writes it, out of git."""
 
 import pickle
 import subprocess

@@ -21,6 +21,7 @@ def test_the_report_goes_on_after_a_failure_and_names_it(project):
     assert result.stderr == "failed: bad\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="needs the exchange API")
 @pytest.mark.parametrize("arch", GPU_ARCHS)
 def test_the_loader_benchmarks_baseline_builds_for_either_vendor(tmp_path, arch):

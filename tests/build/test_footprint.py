@@ -181,6 +181,7 @@ def test_nothing_of_the_toolchain_or_the_machine_is_in_a_footprint(project, arch
     assert {label.partition("/")[0] for part in footprint for label in part} == {"d0", "jitops"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", GPU_ARCHS)
 @pytest.mark.parametrize("role", ["sources", "code_objects"])
 def test_what_one_pass_of_a_gpu_compiler_asks_for_counts(project, tmp_path, arch, role):

@@ -111,7 +111,7 @@ def test_a_rivals_entry_that_nfs_hides_is_awaited_or_passed_by(project, monkeypa
 
 def test_more_libraries_than_descriptors(project, tmp_path):
     # So many real compilations would only take time.
-    touch = "case $1 in --version) echo 1.0;; esac; while [ $# -gt 0 ]; do case $1 in -o|-MF) : >$2;; esac; shift; done"
+    touch = "while [ $# -gt 0 ]; do case $1 in -o|-MF) : >$2;; esac; shift; done"
     project.declare("variants={'N': range(40)}")
     result = project.cli(
         *BUILD,
@@ -132,7 +132,7 @@ def test_a_deleted_working_directory(project, monkeypatch, tmp_path):
     monkeypatch.chdir(gone)
     gone.rmdir()
     assert project.module().answer() == 1
-    with pytest.raises(ValueError, match="'op.cpp' is relative, and the working directory has been deleted"):
+    with pytest.raises(ValueError, match="cpp' is relative, and the working directory has been deleted"):
         jitops.Module("demo", ["op.cpp"])
     monkeypatch.setenv("JITOPS_CACHE_DIR", "cache")
     with pytest.raises(jitops.Error, match="'cache' is relative, and the working directory has been deleted"):

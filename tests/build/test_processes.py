@@ -40,7 +40,7 @@ def test_a_signal_leaves_no_compiler_and_no_files(project, scratch, how, number)
 @pytest.mark.parametrize("first", ["kernels.answer()", "jitops.dtypes", "kernels.build('cpu')"])
 def test_a_child_that_is_forked_during_a_first_call_can_make_its_own(project, first):
     project.module().build("cpu")
-    # The first import is slowed, so that the fork is asked for in the middle of it. A stand-in torch is quick.
+    # The first import is slowed, so that the fork comes in the middle of it. A stand-in torch is quick.
     project.write("torch.py", "def __getattr__(name): return 0\ndevice = dtype = type('Any', (), {})")
     code = f"""
 import os, signal, sys, threading, time, jitops

@@ -179,6 +179,7 @@ def test_cleaning_keeps_what_a_call_can_use(built, tmp_path):
     assert "Removed 2 entries" in built.cli("clean", "--arch", ARCH).stdout
 
 
+@pytest.mark.slow
 def test_the_last_build_wins(built, hsa, original, first_build, tmp_path):
     def in_use(**options):
         path = found_by_a_call(built, **options)

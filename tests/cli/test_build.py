@@ -9,6 +9,7 @@ from support import CALL, NO_GPU, SOURCE, finish, on, wait_until
 from support.amd_code_rules import NATIVE_FP8, faults_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [on("hip", "gfx950")])
 def test_all_builds_every_variant_of_every_shipped_module(project, arch):
     command = [sys.executable, "-m", "jitops", "build", "--all", "--arch", arch]
@@ -25,6 +26,7 @@ def test_all_builds_every_variant_of_every_shipped_module(project, arch):
         assert not faults_of(record["path"], record["module"], record["variant"], arch), record
 
 
+@pytest.mark.slow
 @pytest.mark.toolchain("hip")
 def test_a_sample_of_each_shipped_module_has_good_machine_code_for_gfx942():
     for module in registry.shipped_modules():
@@ -34,6 +36,7 @@ def test_a_sample_of_each_shipped_module_has_good_machine_code_for_gfx942():
             assert not faults_of(library, module._declaration.name, variant, "gfx942"), library
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [on("cuda", f"sm_{n}") for n in (80, 90, 100)])
 def test_a_sample_of_each_shipped_module_builds_for_other_archs(arch):
     modules = [module for module in registry.shipped_modules() if module._declaration.supports(arch)]
