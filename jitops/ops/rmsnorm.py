@@ -62,9 +62,10 @@ def rms_norm_backward(
     grad_out: Tensor, input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of a matrix and of its weight, and scratch memory whose contents mean nothing."""
-    rows, padded_width = input.shape[0], (input.shape[1] + 3) // 4 * 4
-    # A row of partial sums for each row of a block, of which it may have 128, up to what fills a large GPU.
-    partials = torch.sym_min((rows + 128) * padded_width, torch.sym_max(1 << 22, 256 * padded_width))
+    padded_width = (input.shape[1] + 3) // 4 * 4
+    # Rows of partial sums for as many blocks as fill a large GPU. Few rows touch only a part, but asking for
+    # less would make torch 2.6 recompile by the batch.
+    partials = torch.sym_max(1 << 22, 256 * padded_width)
     return (
         input.new_empty(input.shape),
         weight.new_empty(weight.shape),

@@ -34,8 +34,8 @@ def dynamic_shapes(name):
 @every_call
 def test_an_exported_graph_takes_any_batch(name):
     exported = torch.export.export(Calling(name), inputs_of(name, 3), dynamic_shapes=dynamic_shapes(name))
-    # torch takes a quotient of a size, such as a count of blocks, to be more than 1.
-    for batch in (1, 7) if name in ("mxfp8", "projection") else (0, 1, 7):
+    # torch itself refuses 0 for a size that is a multiple of the batch.
+    for batch in (1, 7) if name in ("mxfp8", "projection", "rope_of_packed_sequences") else (0, 1, 7):
         inputs = inputs_of(name, batch)
         assert_same(exported.module()(*inputs), run(name, *inputs))
 
@@ -81,7 +81,7 @@ def test_one_compiled_backward_takes_any_batch():
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend=counter)
-    # The last has more rows than the norm's scratch memory grows with.
+    # The last has as many elements as the norm's scratch memory.
     for steps, batch in ((5, 3), (2, 2), (4, 33), (3, 1400)):
         leaves = normal(steps, batch, 4, 256).requires_grad_(), normal(256).requires_grad_()
         freqs = normal(7, 256, dtype=torch.float32)
