@@ -1,4 +1,4 @@
-"""How the cache scales: hits, `list` and `clean` against its size, and `build --all` against the cores."""
+"""How the cache scales with its size and with past edits, and `build --all` with the cores."""
 
 import argparse
 import os
@@ -22,6 +22,8 @@ import jitops
 jitops.Module("demo", [sys.argv[1]], defines={"N": 0}).answer()
 print(time.perf_counter() - started)
 """
+EDITED_HIT = HIT.replace('defines={"N": 0}', 'flags=["-I" + sys.argv[2]]')
+EDITS = (1, 100)
 SIZES = (5, 500, 5000)
 
 
@@ -51,6 +53,30 @@ def command_seconds(cache: Path, *arguments: str) -> float:
     return time.perf_counter() - started
 
 
+def after_edits(scratch: Path) -> None:
+    """Every other edit also changes which headers are read."""
+    cases = []
+    for edits in EDITS:
+        (folder := scratch / f"edited{edits}").mkdir()
+        (source := folder / "demo.cpp").write_text(f"#include <edited.h>\n{SOURCE}")
+        os.environ["JITOPS_CACHE_DIR"] = str(folder / "cache")
+        versions = [f'#include "{edit // 2}.h"  // {edit}\n' for edit in range(edits)]
+        for edit, text in enumerate(versions):
+            (folder / f"{edit // 2}.h").touch()
+            (folder / "edited.h").write_text(text)
+            jitops.Module("demo", [source], flags=[f"-I{folder}"]).build("cpu")
+        cases += [(edits, folder, name, versions[index]) for name, index in (("first", 0), ("last", -1))]
+
+    def hit(folder: Path, text: str) -> float:
+        (folder / "edited.h").write_text(text)
+        arguments = ("-c", EDITED_HIT, str(folder / "demo.cpp"), str(folder))
+        return [float(python(folder / "cache", *arguments)) for _ in range(2)][1]
+
+    rounds = [[hit(folder, text) for _, folder, _, text in cases] for _ in range(15)]
+    for (edits, _, name, _), times in zip(cases, zip(*rounds, strict=True), strict=True):
+        print(f"hit of the {name} of {edits} versions: {statistics.median(times) * 1e3:.1f} ms")
+
+
 def main(archs: str, scratch: Path) -> None:
     source = scratch / "demo.cpp"
     source.write_text(SOURCE)
@@ -62,6 +88,8 @@ def main(archs: str, scratch: Path) -> None:
     for (size, cache), times in zip(caches.items(), zip(*hits, strict=True), strict=True):
         listing, cleaning = command_seconds(cache, "list"), command_seconds(cache, "clean")
         print(f"{size:8}{statistics.median(times) * 1e3:11.1f} ms{listing:7.2f} s{cleaning:7.2f} s")
+
+    after_edits(scratch)
 
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     cold = command_seconds(scratch / "all", "build", "--all", "--arch", archs)

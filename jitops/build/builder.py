@@ -13,7 +13,7 @@ from jitops.build.inputs import File, Inputs
 from jitops.build.locks import BuildLock
 from jitops.build.recipe import Recipe
 from jitops.build.scratch import Scratch
-from jitops.build.survey import Changed, Survey
+from jitops.build.survey import Changed, Survey, Untraced
 from jitops.build.toolchains import Toolchain
 from jitops.build.workspace import LIBRARY, Workspace
 from jitops.errors import BuildError, Error, NoCompilerError, ToolchainError
@@ -23,6 +23,8 @@ PATIENCE_SECONDS = 300.0
 _POLL_SECONDS = 0.02
 _MAX_ATTEMPTS = 4
 _LARGEST_BATCH = 512
+
+_untraceable: set[str] = set()  # toolchains, by digest
 
 
 class Target:
@@ -158,8 +160,12 @@ class _Builder:
                 if target.recipe.backend == "cuda":
                     where = str(scratch.directory)
                     commands.check_nvcc_text("the temporary directory", where, "set TMPDIR to another")
+                directory, may_trace = (
+                    scratch.directory / f"w{index}",
+                    target.toolchain.digest not in _untraceable,
+                )
                 staged.append(
-                    (target, Workspace(scratch.directory / f"w{index}", target.inputs, target.toolchain))
+                    (target, Workspace(directory, target.inputs, target.toolchain, may_trace=may_trace))
                 )
         for outcome in ninja.run(scratch, [space for _, space in staged]) if staged else ():
             target, workspace = staged[outcome.workspace]
@@ -173,9 +179,12 @@ class _Builder:
 
     def _publish(self, target: Target, workspace: Workspace) -> None:
         """Leaves the target pending, to be built again, if its inputs changed meanwhile."""
-        survey = Survey(workspace)
         try:
+            survey = Survey(workspace)
             footprint = survey.footprint(target.files_after_last_attempt)
+        except Untraced:
+            _untraceable.add(target.toolchain.digest)
+            return
         except Changed as change:
             if target.attempts >= _MAX_ATTEMPTS:
                 raise BuildError(

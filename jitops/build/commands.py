@@ -44,7 +44,8 @@ def check_nvcc_text(what: str, text: str, cure: str) -> None:
         raise BuildError(f"nvcc would let a shell interpret the {active[0]} in {what} {text!r}: {cure}")
 
 
-def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[Step]:
+def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depfiles: bool) -> list[Step]:
+    """A GPU compiler preprocesses once more for a depfile, so it makes one only if asked."""
     recipe, source = inputs.recipe, unit.source
     includes = [f"-I{root}" for root in inputs.include_roots]
     if source.suffix in ASSEMBLY_SUFFIXES:
@@ -70,6 +71,9 @@ def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[Step
     stage = flags.for_device_only(recipe.arch) if unit.code_object else ["-c"]
     if "-c" not in stage and launcher and os.path.basename(launcher[0]) == "ccache":
         stage.append("-c")  # nvcc still stops at the cubin, and ccache takes any call without it for a link
+    # A flag such as -MP is an error without a depfile.
+    if not (with_depfiles or launcher or any(flag.startswith("-M") for flag in recipe.flags)):
+        return [Step(unit.output, [*common, *stage, "-o", unit.output], unit.staged)]
     is_hip = recipe.backend == "hip" and device_language
     depfile = f"{unit.output}.d"
     tracking = _depfile_flags(depfile, device_only=is_hip and bool(unit.code_object))

@@ -12,7 +12,8 @@ from jitops import limits
 from jitops.build import commands, messages, tracing
 from jitops.build.commands import Step
 from jitops.build.footprint import Footprint
-from jitops.build.inputs import PROCESSOR, File, Files, Inputs, Stamp
+from jitops.build.inputs import PROCESSOR, TOO_LARGE, File, Files, Inputs, Stamp
+from jitops.build.recipe import SOURCE_SUFFIXES
 from jitops.build.tracing import Note
 from jitops.build.workspace import Workspace
 from jitops.errors import BuildError
@@ -31,6 +32,10 @@ _LOCAL_HEADERS = "/usr/local/include/"
 
 class Changed(Exception):
     """A file may have changed while it was compiled, so the library must not be kept."""
+
+
+class Untraced(Exception):
+    """The tracer did not see the compiler, which must therefore run again and make depfiles."""
 
 
 class Survey:
@@ -71,6 +76,9 @@ class Survey:
             if file != inputs.declared[label]:
                 raise Changed(inputs.path(label))
         for label, found in self.files().items():
+            if found is TOO_LARGE:  # which the tracer would have refused
+                problem = limits.too_large(inputs.path(label), limits.TEXT_BYTES)
+                raise BuildError(f"cannot build {self._recipe}: {problem}")
             if not found or not self._is_unchanged(label, found, earlier):
                 raise Changed(inputs.path(label))
             states[label] = found.state
@@ -148,10 +156,12 @@ class Survey:
             if (label := self._label(note.path)) and self._label(f"{note.path}/"):
                 (self._headers if note.kind == tracing.HEADER else self._absent).add(label)
                 self._stamps[label].add(note.stamp)
-        if not step.depfile:
+        if not step.unit.endswith(SOURCE_SUFFIXES):
             return
-        depfile = self._workspace.directory / step.depfile
         if not is_traced:
+            if not step.depfile:
+                raise Untraced
+            depfile = self._workspace.directory / step.depfile
             if not depfile.exists():
                 raise BuildError(
                     f"cannot build {self._recipe}: the compiler ignored -MD, so its headers are unknown"

@@ -24,12 +24,13 @@ _EMBEDDED = "jitops_objects.s"
 
 
 class Workspace:
-    def __init__(self, directory: Path, inputs: Inputs, toolchain: Toolchain) -> None:
+    def __init__(self, directory: Path, inputs: Inputs, toolchain: Toolchain, *, may_trace: bool) -> None:
         self.directory, self.inputs, self.toolchain = directory, inputs, toolchain
         self.started = time.time_ns()
         recipe = inputs.recipe
         directory.mkdir()
         self._tracing = tracing.variables(directory)
+        self._with_depfiles = not (may_trace and self._tracing) or recipe.backend == "cpu"
         for name, path in inputs.roots.items():
             (directory / name).symlink_to(path)
         defines = "".join(f"#define {name} {value}\n" for name, value in recipe.defines)
@@ -67,7 +68,9 @@ class Workspace:
         compiled = [unit for unit in self.units if unit.output != unit.staged]
         steps = commands.search_steps(self.inputs, self.toolchain)
         for unit in compiled:
-            steps += commands.compile_steps(self.inputs, self.toolchain, unit)
+            steps += commands.compile_steps(
+                self.inputs, self.toolchain, unit, with_depfiles=self._with_depfiles
+            )
         # The cpu archs run a code object as ordinary linked code.
         on_host = self.inputs.recipe.backend == "cpu"
         linked = [unit.output for unit in self.units if on_host or not unit.code_object]

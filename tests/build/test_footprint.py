@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import jitops
-from jitops.build import entry, inputs, machine
+from jitops.build import entry, inputs, machine, toolchains
 
 from support import CALL, GPU_ARCHS, NO_TOOLS, SOURCE, on, script, slow
 
@@ -204,6 +204,19 @@ def test_an_untraceable_compiler_says_what_it_cannot_follow(project, tmp_path):
     project.write("answer.h", '#define NAME "new.h"\n#if __has_include(NAME)\n#endif\n#define ANSWER 1\n')
     assert "could not be traced" not in project.run().stderr
     assert "could not be traced" in project.run(env={"CXX": untraceable_compiler(tmp_path)}).stderr
+
+
+@pytest.mark.toolchain("cuda")
+def test_an_untraceable_nvcc_is_followed_by_its_depfiles(project, tmp_path, monkeypatch):
+    script(tmp_path / "cuda/bin/nvcc", f'unset LD_PRELOAD; exec {toolchains.find("cuda").compiler[0]} "$@"')
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    project.write("answer.h", "#include <value.h>\n")
+    project.declare("include_dirs=[here / 'a', here / 'b']")
+    (project.root / "a").mkdir()
+    for count, folder in enumerate("bba", 1):
+        project.write(f"{folder}/value.h", f"#define ANSWER {count}\n")
+        assert project.module().build("sm_90") == project.module().build("sm_90")
+        assert len(project.libraries()) == count
 
 
 def test_ccache_serves_no_object_whose_header_is_now_hidden(project, tmp_path, missing):
