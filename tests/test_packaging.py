@@ -1,13 +1,15 @@
 """The wheel, built from an sdist of a fresh repository, works away from any checkout."""
 
+import os
 import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.util import find_spec
 
 import pytest
 
-from support import REPOSITORY, Project
+from support import CALL, REPOSITORY, Project
 
 
 @pytest.mark.slow
@@ -53,3 +55,15 @@ torch.testing.assert_close(y, torch.rms_norm(x, [8192], eps=1e-6))
     assert [record["commits"] for record in user.listing(env={"PYTHONPATH": site})] == [[commit]]
     user.cli("new", "gain", env={"PYTHONPATH": site})
     assert f"{site}/jitops/_tracer." in user.cli("doctor", env={"PYTHONPATH": site}, succeeds=None).stdout
+
+
+def test_the_launcher_builds_and_runs_on_free_threaded_python(project, tmp_path):
+    if not (python := shutil.which("python3.14t") or shutil.which("python3.13t")):
+        pytest.skip("no free-threaded Python on PATH")
+    (site := tmp_path / "lib").mkdir()
+    for pure in ("setuptools", "_distutils_hack", "ninja", "filelock", "platformdirs"):
+        (site / pure).symlink_to(find_spec(pure).submodule_search_locations[0])
+    env = {"PYTHONPATH": str(site)}
+    build = ["egg_info", "-e", tmp_path, "build", "-b", tmp_path / "build", "--build-lib", site]
+    subprocess.run([python, "setup.py", "-q", *build], cwd=REPOSITORY, env=os.environ | env, check=True)
+    assert project.run(command=[python, "-c", CALL], env=env).answer == 1
