@@ -85,7 +85,12 @@ JITOPS_DEVICE void held(const BackwardParams& p) {
     if (row < p.row_count) fetch(row);
   };
   await_previous_kernel();
-  if (kRoomy) fetch_if_real(blockIdx.x * blockDim.y + threadIdx.y), weight = share.read(weight_row);
+  // A wide weight has no conversion to await it before the loop, so it goes first and arrives with the row.
+  // In the loop, that wait would also be for the next row's loads, which share its counter.
+  constexpr bool kWeightFirst = sizeof(Weight) > sizeof(Element);
+  if (kRoomy && kWeightFirst) weight = share.read(weight_row);
+  if (kRoomy) fetch_if_real(blockIdx.x * blockDim.y + threadIdx.y);
+  if (kRoomy && !kWeightFirst) weight = share.read(weight_row);
   Vector<float, kWidest> grad_weight[kCount] = {};
   for_each_row(p, [&](int64_t row, bool is_real) {
     if (!kRoomy) fetch(row);
