@@ -5,7 +5,7 @@ import sysconfig
 from glob import glob
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_py import build_py
 from setuptools.command.sdist import sdist
 
@@ -36,8 +36,8 @@ is_limited = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 launcher = Extension(
     "jitops._launcher",
-    sources=sorted(glob("csrc/launcher/*.c")),
-    depends=[*sorted(glob("csrc/launcher/*.h")), "csrc/include/jitops/abi.h"],
+    sources=sorted(glob("csrc/python/*.c") + glob("csrc/runtime/*.c")),
+    depends=[*sorted(glob("csrc/python/*.h") + glob("csrc/runtime/*.h")), "csrc/include/jitops/abi.h"],
     include_dirs=["csrc/include"],
     define_macros=[("Py_LIMITED_API", "0x030A0000")] if is_limited else [],
     extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
@@ -54,6 +54,7 @@ tracer = Extension(
 )
 
 setup(
+    packages=[*find_packages(include=["jitops", "jitops.*"]), "jitops.csrc"],
     ext_modules=[launcher, tracer],
     cmdclass={"build_py": StampedBuild, "sdist": StampedSdist},
     options={"bdist_wheel": {"py_limited_api": "cp310"}} if is_limited else {},

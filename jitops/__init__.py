@@ -1,23 +1,25 @@
 """A JIT-compiling GPU op loader for PyTorch. Importing it imports no torch and touches no GPU."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jitops import forking, ops
-from jitops.errors import BuildError, Error, LaunchError, NotBuiltError, ToolchainError
-from jitops.module import Availability, Module, load_inline
+from jitops.base import forking, moved
+from jitops.base.errors import BuildError, Error, LaunchError, NotBuiltError, ToolchainError
+from jitops.loader.module import Availability, Module, load_inline
 
-if TYPE_CHECKING:
-    from jitops import dtypes as dtypes
-    from jitops.ops.attention import *  # noqa: F403
-    from jitops.ops.gdr import *  # noqa: F403
-    from jitops.ops.mxfp8 import *  # noqa: F403
-    from jitops.ops.proj_rope import *  # noqa: F403
-    from jitops.ops.quant import *  # noqa: F403
-    from jitops.ops.rmsnorm import *  # noqa: F403
-    from jitops.ops.rmsnorm_quant import *  # noqa: F403
-    from jitops.ops.rope import *  # noqa: F403
-    from jitops.torch_op import op as op
+if TYPE_CHECKING:  # for editors alone: a family works without a line here
+    from jitops import ops as ops
+    from jitops.families.attention.api import *  # noqa: F403
+    from jitops.families.gdr.api import *  # noqa: F403
+    from jitops.families.proj_rope.api import *  # noqa: F403
+    from jitops.families.proj_rope.mxfp8 import *  # noqa: F403
+    from jitops.families.quant.api import *  # noqa: F403
+    from jitops.families.rmsnorm.api import *  # noqa: F403
+    from jitops.families.rmsnorm.quantised import *  # noqa: F403
+    from jitops.families.rope.api import *  # noqa: F403
+    from jitops.pytorch import dtypes as dtypes
+    from jitops.pytorch.op import op as op
 
 __version__ = "0.1.0"
 
@@ -32,22 +34,24 @@ __all__ = [
     "load_inline",
 ]
 
-# These need torch, so each is imported when first used.
-_HOMES = {
-    "op": "jitops.torch_op",
-    **{name: f"jitops.ops.{family}" for family, names in ops.FAMILIES.items() for name in names},
-}
+# First, since a checkout may have a folder of stale bytecode where a package was.
+sys.meta_path.insert(0, moved.Finder())
 
 
 def __getattr__(name: str) -> Any:
-    if name != "dtypes" and name not in _HOMES:
-        raise AttributeError(f"module 'jitops' has no attribute {name!r}")
+    """The ops need torch, so each is imported when first used."""
     with forking.held_off():
-        if name == "dtypes":
-            return import_module("jitops.dtypes")
-        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+        if name in ("families", "ops") or moved.has(f"jitops.{name}"):
+            return import_module(f"jitops.{name}")
+        if name.startswith("_") or not (home := _homes().get(name)):
+            raise AttributeError(f"module 'jitops' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(home), name)
     return value
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_homes()})
+
+
+def _homes() -> dict[str, str]:
+    return {**import_module("jitops.families").homes(), "op": "jitops.pytorch.op"}

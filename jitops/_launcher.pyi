@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jitops.arrays import Exported
+from jitops.loader.arrays import Exported
 
 MAX_ARGUMENTS: int
 

@@ -3,10 +3,11 @@ import tempfile
 
 import pytest
 
-from jitops import Error, ToolchainError, archs, devices
+from jitops import Error, ToolchainError, devices
+from jitops.base import archs
 from jitops.build import ninja, toolchains
 
-from support import Project
+from support import REPOSITORY, Project
 
 
 def pytest_addoption(parser):
@@ -50,12 +51,17 @@ def pytest_configure(config):
         os.environ["JITOPS_CACHE_DIR"] = cache.name
 
 
+def _runs_kernels(item):
+    folder = item.path.relative_to(REPOSITORY / "tests").parts[0]
+    return folder in ("families", "csrc") and not item.get_closest_marker("toolchain")
+
+
 def pytest_collection_modifyitems(config, items):
     if archs.backend_of(config.getoption("--host-arch")) == "cpu":
         return
     for item in items:
         # Such a test builds for archs that it names, mostly in child processes, which the emulator misses.
-        of_the_loader = "project" in item.fixturenames and item.path.parent.name not in ("ops", "csrc")
+        of_the_loader = "project" in item.fixturenames and not _runs_kernels(item)
         if of_the_loader and "device" not in item.fixturenames and not item.get_closest_marker("emulated"):
             item.add_marker(pytest.mark.skip(reason="does not use the emulated GPU"))
 

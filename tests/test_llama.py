@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 
-from jitops.ops import attention_table
+from jitops.families.attention import table as attention_table
 
 from support import REPOSITORY
 

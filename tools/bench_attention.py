@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jitops
-from jitops.ops import attention_table
+from jitops.families.attention import table as attention_table
 
 TOKENS, WIDTH = 16384, 2048
 ROUNDS, BURST_MS = 5, 15

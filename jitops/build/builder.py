@@ -6,7 +6,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from jitops import forking, limits, settings
+from jitops.base import forking, limits, settings
+from jitops.base.errors import BuildError, Error, NoCompilerError, ToolchainError
 from jitops.build import commands, commits, diagnosis, lookup, machine, messages, ninja, publish, toolchains
 from jitops.build.entry import Entry
 from jitops.build.inputs import File, Inputs
@@ -16,7 +17,6 @@ from jitops.build.scratch import Scratch
 from jitops.build.survey import Changed, Survey, Untraced
 from jitops.build.toolchains import Toolchain
 from jitops.build.workspace import LIBRARY, Workspace
-from jitops.errors import BuildError, Error, NoCompilerError, ToolchainError
 
 # A lock's holder may be stopped or on a dead node. After this long a waiter builds for itself.
 PATIENCE_SECONDS = 300.0

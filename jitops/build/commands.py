@@ -7,12 +7,12 @@ import shutil
 from functools import cache
 from typing import NamedTuple
 
-from jitops import settings
+from jitops.base import settings
+from jitops.base.errors import BuildError, ToolchainError
 from jitops.build import flags, toolchains
 from jitops.build.inputs import DEVICE_PRELUDE, Inputs
 from jitops.build.recipe import ASSEMBLY_SUFFIXES, DEVICE_SUFFIXES, Source
 from jitops.build.toolchains import Toolchain
-from jitops.errors import BuildError, ToolchainError
 
 DEFINES_HEADER = "jitops_defines.h"
 # What the compiler says of its search path, and what it says without its own directories.

@@ -5,11 +5,11 @@ import os
 import re
 from functools import cache
 
-from jitops import settings
+from jitops.base import settings
+from jitops.base.errors import ToolchainError
 from jitops.build import layout, sharing, toolchains
 from jitops.build.entry import Entry
 from jitops.build.recipe import Recipe
-from jitops.errors import ToolchainError
 
 STAMP = ".jitops-commit"
 

@@ -6,11 +6,11 @@ import os
 import re
 import shutil
 
-from jitops import limits
+from jitops.base import limits
+from jitops.base.errors import BuildError, Error, ToolchainError
 from jitops.build import inputs, layout, ninja, sharing, toolchains, tracing
 from jitops.build.recipe import Recipe
 from jitops.build.workspace import Workspace
-from jitops.errors import BuildError, Error, ToolchainError
 
 _SHOWN_LINES = 16
 _DISK_FULL = re.compile(

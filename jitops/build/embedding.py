@@ -3,7 +3,7 @@
 import re
 import struct
 
-from jitops import archs
+from jitops.base import archs
 
 _EM_CUDA, _EM_AMDGPU = 190, 224
 # LLVM's EF_AMDGPU_MACH values.

@@ -1,6 +1,6 @@
 """The flags that jitops gives each compiler. They hold no path, and are part of the inputs digest."""
 
-from jitops import archs
+from jitops.base import archs
 
 # Without hidden visibility, two libraries would share the statics of an inline function.
 _HOST = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from jitops import limits
+from jitops.base import limits
 from jitops.build.inputs import Files, Inputs, digest_of
 
 # For more names than this, listing a directory is quicker than asking for each.

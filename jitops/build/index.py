@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Iterator
 
-from jitops import limits
+from jitops.base import limits
 from jitops.build import footprint, layout, sharing
 from jitops.build.entry import Entry
 from jitops.build.footprint import Footprint

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jitops import limits, paths, settings
+from jitops.base import limits, paths, settings
+from jitops.base.errors import BuildError
 from jitops.build import flags
 from jitops.build.recipe import BINARY_SUFFIXES, Recipe, Source
-from jitops.errors import BuildError
 
 DEVICE_PRELUDE = "jitops/detail/device_source.h"
 INLINE = "inline"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jitops import archs
+from jitops.base import archs
 from jitops.build import commits, entry, layout
 from jitops.build.entry import Entry
 

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 
-from jitops import forking
+from jitops.base import forking
 from jitops.build import layout, sharing
 
 

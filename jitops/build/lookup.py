@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 
-from jitops import settings
+from jitops.base import settings
 from jitops.build import entry, index, layout, toolchains
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs

@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from jitops import paths
+from jitops.base import paths
 from jitops.build.recipe import Recipe
 
 

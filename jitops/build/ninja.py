@@ -6,11 +6,11 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jitops import settings
+from jitops.base import settings
+from jitops.base.errors import ToolchainError
 from jitops.build import machine
 from jitops.build.scratch import Scratch
 from jitops.build.workspace import Workspace, encode
-from jitops.errors import ToolchainError
 
 EXIT_STATUS = "jitops: exit status"
 _MEMORY_PER_JOB = 1 << 30

@@ -7,7 +7,7 @@ import shutil
 import time
 from typing import Any
 
-from jitops import forking
+from jitops.base import forking
 from jitops.build import entry, footprint, index, layout, lookup, sharing
 from jitops.build.entry import Entry
 from jitops.build.footprint import Footprint

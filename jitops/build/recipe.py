@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from jitops import archs
+from jitops.base import archs
 
 DEVICE_SUFFIXES = (".cu", ".hip")
 SOURCE_SUFFIXES = (*DEVICE_SUFFIXES, ".cpp", ".cc", ".cxx")

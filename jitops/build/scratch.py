@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 
-from jitops import forking
+from jitops.base import forking
 
 PREFIX = "jitops-build-"
 

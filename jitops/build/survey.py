@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
-from jitops import limits
+from jitops.base import limits
+from jitops.base.errors import BuildError
 from jitops.build import commands, messages, tracing
 from jitops.build.commands import Step
 from jitops.build.footprint import Footprint
@@ -16,7 +17,6 @@ from jitops.build.inputs import PROCESSOR, TOO_LARGE, File, Files, Inputs, Stamp
 from jitops.build.recipe import SOURCE_SUFFIXES
 from jitops.build.tracing import Note
 from jitops.build.workspace import Workspace
-from jitops.errors import BuildError
 
 # What any program may read as it runs.
 _SYSTEM = re.compile(r"/(proc|sys|dev(?!/shm)|usr/(lib\d*|share)/([\w-]+/)?(gconv|locale|zoneinfo))/|/etc/$")

@@ -9,9 +9,9 @@ import sys
 from functools import cache
 from typing import Any, NamedTuple
 
-from jitops import minimums, settings
+from jitops.base import minimums, settings
+from jitops.base.errors import ToolchainError
 from jitops.build.inputs import digest_of, read
-from jitops.errors import ToolchainError
 
 _PROBE_SECONDS = 60
 _STOCK_ROCM = "/opt/rocm"

@@ -6,7 +6,7 @@ from importlib import util
 from pathlib import Path
 from typing import NamedTuple
 
-from jitops import limits, settings
+from jitops.base import limits, settings
 from jitops.build.inputs import Stamp
 from jitops.build.toolchains import COMPILER_LAUNCHERS
 

@@ -12,12 +12,12 @@ import sys
 import time
 from pathlib import Path
 
+from jitops.base.errors import BuildError
 from jitops.build import commands, embedding, tracing
 from jitops.build.commands import Step, Unit
 from jitops.build.inputs import Inputs
 from jitops.build.recipe import BINARY_SUFFIXES, Source
 from jitops.build.toolchains import Toolchain
-from jitops.errors import BuildError
 
 LIBRARY = "library.so"
 _EMBEDDED = "jitops_objects.s"

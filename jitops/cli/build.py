@@ -4,13 +4,15 @@ import argparse
 import os
 import time
 
-from jitops import devices, limits, settings, variants
-from jitops.aiter_asm import catalogue, folder
+from jitops import devices
+from jitops.base import limits, settings
+from jitops.base.errors import ToolchainError
 from jitops.build import builder, messages
 from jitops.build.entry import Entry
 from jitops.build.recipe import Recipe
 from jitops.cli import registry
-from jitops.errors import ToolchainError
+from jitops.families.attention.aiter import catalogue, folder
+from jitops.loader import variants
 
 
 def _aiter_recipes(hsa: str, archs: list[str]) -> list[Recipe]:

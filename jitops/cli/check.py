@@ -9,9 +9,11 @@ from types import ModuleType
 import torch
 
 import jitops
-from jitops import devices, samples, settings
+from jitops import devices
+from jitops.base import settings
 from jitops.build import inventory
 from jitops.cli import registry
+from jitops.families import sampling as samples
 
 # Of the largest magnitude: two roundings in the narrow types, a sum in another order in fp32, and one code of
 # the quantised types.

@@ -9,7 +9,8 @@ import shutil
 import tempfile
 import time
 
-from jitops import devices, settings
+from jitops import devices
+from jitops.base import settings
 from jitops.build import commits, index, inventory, layout, messages, publish, scratch
 from jitops.cli import registry, tables
 from jitops.cli.freshness import Freshness

@@ -9,10 +9,11 @@ from functools import partial
 from importlib import import_module, metadata
 
 import jitops
-from jitops import archs, devices, minimums, paths, settings
+from jitops import devices
+from jitops.base import archs, minimums, paths, settings
+from jitops.base.errors import Error
 from jitops.build import commits, inventory, lookup, ninja, toolchains, tracing
 from jitops.cli import tables
-from jitops.errors import Error
 
 
 class _TooOld(Error):
@@ -21,7 +22,7 @@ class _TooOld(Error):
 
 def _launcher() -> str:
     try:
-        return str(import_module("jitops.native").launcher.__file__)
+        return str(import_module("jitops.loader.native").launcher.__file__)
     except ImportError as error:
         raise Error(str(error)) from None
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from jitops import archs, settings
+from jitops.base import archs, settings
+from jitops.base.errors import Error
 from jitops.build import inputs, layout, lookup
 from jitops.build.entry import DamagedEntry, Entry, ForeignEntry
 from jitops.build.entry import read as read_entry
@@ -14,8 +15,7 @@ from jitops.build.footprint import Footprint
 from jitops.build.inputs import Files, Inputs
 from jitops.build.recipe import Variant
 from jitops.build.toolchains import Toolchain
-from jitops.declaration import Declaration
-from jitops.errors import Error
+from jitops.loader.declaration import Declaration
 
 _OLD_FORMAT = "jitops 0.1 built it, and did not record where the compiler looked for headers"
 

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 from string import Template
 
-from jitops import archs, devices, paths
+from jitops import devices
+from jitops.base import archs, paths
 from jitops.build import commands, flags, toolchains
 from jitops.build.inputs import DEVICE_PRELUDE
 

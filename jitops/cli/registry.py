@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pkgutil
 import runpy
 import sys
 import sysconfig
@@ -12,12 +11,12 @@ from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
 
-from jitops import module
-from jitops.aiter_asm import catalogue
+from jitops import families
+from jitops.base.errors import Error
 from jitops.build import messages
-from jitops.declaration import Declaration, check_module_name
-from jitops.errors import Error
-from jitops.ops import declarations
+from jitops.families.attention.aiter import catalogue
+from jitops.loader import module
+from jitops.loader.declaration import Declaration, check_module_name
 
 ENTRY_POINT_GROUP = "jitops.modules"
 
@@ -38,8 +37,7 @@ def _declarations_in(value: object) -> list[Declaration]:
 
 
 def shipped_modules() -> list[module.Module]:
-    names = [f"{declarations.__name__}.{file.name}" for file in pkgutil.iter_modules(declarations.__path__)]
-    return [found for name in names for found in _modules_in(import_module(name))]
+    return [found for name in families.names() for found in _modules_in(families.part(name, "modules"))]
 
 
 def shipped() -> list[Declaration]:

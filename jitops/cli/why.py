@@ -3,15 +3,17 @@
 import argparse
 from collections.abc import Iterable
 
-from jitops import devices, limits, variants
+from jitops import devices
+from jitops.base import limits
+from jitops.base.errors import Error
 from jitops.build import inventory, lookup, messages
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
 from jitops.build.recipe import Recipe, Variant
 from jitops.cli import registry
 from jitops.cli.freshness import Freshness
-from jitops.declaration import Declaration
-from jitops.errors import Error
+from jitops.loader import variants
+from jitops.loader.declaration import Declaration
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,3 +1,3 @@
 """Attention, where AITER keeps it."""
 
-from jitops.ops.attention import *  # noqa: F403
+from jitops.families.attention.api import *  # noqa: F403

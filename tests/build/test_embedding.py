@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import jitops
-from jitops import archs, devices
+from jitops import devices
+from jitops.base import archs
 from jitops.build import toolchains
 from jitops.build.embedding import image_problem
 

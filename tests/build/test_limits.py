@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 import jitops
-from jitops import limits
+from jitops.base import limits
 
 from support import GPU_ARCHS
 

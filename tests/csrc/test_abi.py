@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from jitops import arrays, devices, paths
+from jitops import devices
+from jitops.base import paths
 from jitops.build import commands, toolchains
+from jitops.loader import arrays
 
 needs_exchange_api = pytest.mark.skipif(
     not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this torch's dlpack.h is too old"
@@ -80,7 +82,7 @@ def test_dlpack(tmp_path):
         ),
         ("DlpackExchange", "DLPackExchangeAPI", exchange),
     ]
-    assert_compiles(tmp_path, "cpu", ["ATen/dlpack.h", "launcher/dlpack.h", "jitops/dtype.h"], equal, structs)
+    assert_compiles(tmp_path, "cpu", ["ATen/dlpack.h", "python/dlpack.h", "jitops/dtype.h"], equal, structs)
 
 
 @pytest.mark.toolchain("cuda")
@@ -107,7 +109,7 @@ def test_cuda(tmp_path):
         ),
         ("CudaLaunchConfig", "CUlaunchConfig", config | {"attribute_count": "numAttrs"}),
     ]
-    assert_compiles(tmp_path, "cuda", ["cuda.h", "launcher/driver.h"], equal, structs)
+    assert_compiles(tmp_path, "cuda", ["cuda.h", "runtime/driver.h"], equal, structs)
 
 
 @pytest.mark.toolchain("hip")
@@ -121,4 +123,4 @@ def test_hip(tmp_path):
         ("sizeof(hipDeviceProp_tR0600) <= 8192", 1),
         ("HIP_VERSION / 10000000", "HIP_VERSION_MAJOR"),
     ]
-    assert_compiles(tmp_path, "hip", ["hip/hip_runtime_api.h", "launcher/driver.h"], equal, [])
+    assert_compiles(tmp_path, "hip", ["hip/hip_runtime_api.h", "runtime/driver.h"], equal, [])

@@ -6,8 +6,8 @@ import sys
 import torch
 
 from jitops import devices
-from jitops.ops.attention_call import Call
-from jitops.ops.attention_table import choose
+from jitops.families.attention.call import Call
+from jitops.families.attention.table import choose
 
 devices.named = lambda _: devices.Device("gfx950", runtime_major=int(sys.argv[1]))
 

@@ -2,8 +2,8 @@
 
 import subprocess
 
-from jitops.aiter_asm import catalogue, folder, layouts
 from jitops.build import flags, toolchains
+from jitops.families.attention.aiter import catalogue, folder, layouts
 
 KERNEL = """\
 .text

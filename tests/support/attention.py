@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import jitops
-from jitops.ops import attention_bwd, attention_table
-from jitops.reference.attention_dropout import keeps
+from jitops.families.attention import backward as attention_bwd
+from jitops.families.attention import table as attention_table
+from jitops.families.attention.reference_dropout import keeps
 
 NAN = float("nan")
 GPU_KINDS = attention_table.kinds_on("cuda") if torch.cuda.is_available() else ["portable"]

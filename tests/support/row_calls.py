@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import jitops
-from jitops.ops.triton.rope.rope import rope_cached_thd_positions_offsets_2c_fwd_inplace
+from jitops.families.rope.vllm import rope_cached_thd_positions_offsets_2c_fwd_inplace
 
 from support.quantised import same_bits
 

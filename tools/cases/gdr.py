@@ -6,7 +6,7 @@ from kernel_timing import Case
 from torch import Tensor
 
 from cases import Function, normal, over
-from jitops.ops.gdr import fused_split_gdr_update
+from jitops.families.gdr.api import fused_split_gdr_update
 
 KEY_HEADS, HEADS = 16, 32
 

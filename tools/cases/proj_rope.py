@@ -6,7 +6,7 @@ from torch import Tensor
 
 import jitops
 from cases import activations, compiled, normal, over
-from jitops.reference import mxfp8
+from jitops.families.proj_rope import reference_mxfp8 as mxfp8
 
 DEPTH, HEADS, HEAD_DIM = 1536, 128, 192
 # Of each element of the product: a code and 1/32 of a scale, twice.

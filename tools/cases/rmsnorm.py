@@ -8,7 +8,7 @@ from torch import Tensor
 import jitops
 from cases import activations, compiled, from_flashinfer, normal, over
 from cases.quant import quantised
-from jitops.ops.rmsnorm import rms_norm_backward
+from jitops.families.rmsnorm.api import rms_norm_backward
 
 EPSILON = 1e-6
 NORM_SHAPES = [(1, 8192), (128, 8192), (4096, 4096), (32768, 8192)]

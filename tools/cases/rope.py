@@ -5,8 +5,8 @@ from kernel_timing import Case
 from torch import Tensor
 
 from cases import activations, compiled, from_flashinfer, normal, over
-from jitops.ops import rope
-from jitops.ops.triton.rope.rope import rope_cached_thd_positions_offsets_2c_fwd_inplace
+from jitops.families.rope import api as rope
+from jitops.families.rope.vllm import rope_cached_thd_positions_offsets_2c_fwd_inplace
 
 HEAD_SIZE = 128
 QUERY_HEADS, KEY_HEADS = 32, 8

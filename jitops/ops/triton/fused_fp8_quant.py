@@ -1,3 +1,3 @@
-from jitops.ops.rmsnorm_quant import fused_rms_fp8_group_quant
+from jitops.families.rmsnorm.quantised import fused_rms_fp8_group_quant
 
 __all__ = ["fused_rms_fp8_group_quant"]

@@ -1,5 +1,5 @@
 """RoPE under the import path that vLLM uses."""
 
-from jitops.lazy import submodules_of
+from jitops.base.lazy import submodules_of
 
 __getattr__ = submodules_of(__name__)

@@ -1,0 +1,249 @@
+// What the forward and the backward export share: checking a call, describing it, and its padding.
+#pragma once
+
+#include <jitops/rows/host.h>
+#include "padding.h"
+#include "sequences.h"
+
+namespace attention {
+
+using jitops::MutTensor;
+using jitops::Optional;
+using jitops::Tensor;
+
+// Tensors are [B, S, H, D], or [total, H, D] if packed. Packed sequences start at their offsets, unless
+// they have starts of their own.
+struct Arguments {
+  Tensor q, k, v;
+  Optional<Tensor> query_offsets, key_offsets, query_starts, key_starts;
+  Optional<Tensor> bias, slopes, seed;
+  float scale;
+  int64_t left, right;  // -1 for no bound
+  bool top_left;
+  float soft_cap, dropout;
+};
+
+struct Named {
+  const char* name;
+  Optional<Tensor> tensor;
+};
+
+inline int64_t stride_of(Tensor tensor, int dim) {
+  return dim >= -tensor.ndim() && tensor.size(dim) > 1 ? tensor.stride(dim) : 0;
+}
+
+// A checked call.
+class Call {
+ public:
+  explicit Call(const Arguments& arguments) : a_(arguments), packed_(arguments.q.ndim() == 3) {
+    describe_sizes();
+    describe_sequences();
+    problem.q = rows<const Element>("q", a_.q, problem.queries, problem.heads, problem.head_qk);
+    problem.k = rows<const Element>("k", a_.k, problem.keys, problem.key_heads, problem.head_qk);
+    problem.v = rows<const Element>("v", a_.v, problem.keys, problem.key_heads, problem.head_v);
+    JITOPS_CHECK(__builtin_isfinite(a_.scale), "softmax_scale must be finite, and is ", a_.scale);
+    problem.scale = a_.scale;
+    problem.left = window_side(a_.left), problem.right = window_side(a_.right);
+    problem.top_left = a_.top_left;
+    describe_extras();
+  }
+
+  Problem problem{};
+  Extras extras{};
+
+  bool is_empty() const { return !problem.batch || !problem.queries.rows || !problem.keys.rows; }
+
+  // Checks a tensor with a row for each of the sequences' rows, and counts it toward Problem::aligned.
+  template <class Type>
+  Rows<Type> rows(const char* name, Tensor tensor, const Sequences& sequences, int heads, int width) {
+    const int64_t sizes[] = {problem.batch, sequences.rows, heads, width};
+    check_shape(name, tensor, {sizes + packed_, 4 - packed_});
+    rows::check_dtype<Element>(name, tensor);
+    if (tensor.numel()) {
+      JITOPS_CHECK(tensor.stride(-1) == 1, name, " must have a last stride of 1, not ", tensor.stride(-1));
+      problem.aligned &= rows::is_vectorised(tensor, 16 / sizeof(Element));
+    }
+    return {const_cast<Type*>(tensor.data<Element>()), stride_of(tensor, -4), stride_of(tensor, -3),
+            stride_of(tensor, -2)};
+  }
+
+  // The same for [B, H, S], or [H, total] if packed.
+  template <class Type>
+  Rows<Type> row_values(const char* name, Tensor tensor) const {
+    const int64_t sizes[] = {problem.batch, problem.heads, problem.queries.rows};
+    check_shape(name, tensor, {sizes + packed_, 3 - packed_});
+    rows::check_dtype<float>(name, tensor);
+    return {const_cast<Type*>(tensor.data<float>()), stride_of(tensor, -3), stride_of(tensor, -1),
+            stride_of(tensor, -2)};
+  }
+
+  Scores<float> grad_bias(MutTensor tensor) const {
+    JITOPS_CHECK(a_.bias, "dbias is given, but bias is not");
+    const int64_t sizes[] = {problem.batch, problem.heads, packed_ ? a_.bias->size(2) : problem.queries.rows,
+                             packed_ ? a_.bias->size(3) : problem.keys.rows};
+    check_shape("dbias", tensor, {sizes, 4});
+    rows::check_dtype<float>("dbias", tensor);
+    return scores(tensor.data<float>(), tensor);
+  }
+
+  // `tensors` lists the outputs, then the inputs that Arguments lacks.
+  template <int Count>
+  void check_outputs(int outputs, const Named (&tensors)[Count]) const {
+    const Named inputs[] = {{"q", a_.q}, {"k", a_.k}, {"v", a_.v}, {"bias", a_.bias}};
+    for (int i = 0; i < outputs; ++i) {
+      if (!tensors[i].tensor) continue;
+      rows::check_writable(tensors[i].name, *tensors[i].tensor);
+      for (int j = i + 1; j < Count + 4; ++j)
+        if (const Named& other = j < Count ? tensors[j] : inputs[j - Count]; other.tensor)
+          rows::check_apart(tensors[i].name, *tensors[i].tensor, other.name, *other.tensor);
+    }
+  }
+
+  // Checks that there are `words` for the kernels. A packed call with a bias has two sets of offsets after
+  // them: the host cannot tell whether its sequences fit the bias, so they are cut to fit on the device.
+  void use_scratch(MutTensor scratch, int64_t words) {
+    const bool shortens = packed_ && a_.bias;
+    const int64_t offsets = problem.batch + 1, needed = words + (shortens ? 2 * offsets : 0);
+    JITOPS_CHECK(scratch.ndim() == 1 && scratch.numel() >= needed && scratch.is_contiguous() &&
+                     reinterpret_cast<uintptr_t>(scratch.raw_data()) % 16 == 0,
+                 "scratch must be a contiguous vector of ", needed, " elements or more, aligned to 16 bytes");
+    if (!shortens) return;
+    static jitops::Kernel<ShorteningParams> shorten("padding", "shorten_sequences");
+    int32_t* first = static_cast<int32_t*>(scratch.raw_data()) + words;
+    shorten({2, 1}, {{problem.queries, problem.keys},
+                     {int(rows::smaller(a_.bias->size(2), kUnbounded)),
+                      int(rows::smaller(a_.bias->size(3), kUnbounded))},
+                     {first, first + offsets},
+                     problem.batch});
+    problem.queries.offsets = first, problem.keys.offsets = first + offsets;
+  }
+
+  // Gives zeros, and an LSE of -inf, to the rows that run() leaves out. In an empty call, that is all.
+  template <int Count>
+  void fill_padding(const PaddedTensor (&tensors)[Count]) const {
+    static jitops::Kernel<PaddingParams> fill("padding", "fill_padding");
+    PaddingParams p{{}, problem.batch, is_empty(), problem.aligned};
+    int64_t count = 0, steps = 0;
+    for (const PaddedTensor& tensor : tensors) {
+      if (!p.everything && !tensor.sequences.offsets) continue;
+      p.tensors[count++] = tensor;
+      const int64_t own = rows::ceil_div(tensor.sequences.rows, kPaddingRows) * (packed_ ? 1 : problem.batch);
+      steps = own > steps ? own : steps;
+    }
+    fill({{rows::smaller(steps, 4 * jitops::multiprocessors()), count}, kPaddingThreads, 0, true}, p);
+  }
+
+ private:
+  static void check_shape(const char* name, Tensor tensor, jitops::Shape expected) {
+    JITOPS_CHECK(tensor.shape() == expected, name, " has shape ", tensor.shape(), ", but must have ",
+                 expected);
+  }
+
+  template <class Type>
+  static Scores<Type> scores(Type* data, Tensor tensor) {
+    return {data, stride_of(tensor, -4), stride_of(tensor, -3), stride_of(tensor, -2), stride_of(tensor, -1)};
+  }
+
+  static int count_of(const char* name, int64_t count, const char* what, int limit = kUnbounded) {
+    JITOPS_CHECK(count < limit, name, " has ", count, " ", what, ", but must have fewer than ", limit);
+    return int(count);
+  }
+
+  static int head_size(const char* name, Tensor tensor, int widest) {
+    const int64_t size = tensor.size(-1);
+    JITOPS_CHECK(size > 0 && size <= widest && size % 8 == 0, name, " has heads of size ", size,
+                 ", but this variant takes positive multiples of 8 up to ", widest);
+    return int(size);
+  }
+
+  void describe_sizes() {
+    constexpr int kHeadLimit = 1 << 16;
+    const Tensor q = a_.q, k = a_.k, v = a_.v;
+    JITOPS_CHECK((packed_ || q.ndim() == 4) && k.ndim() == q.ndim() && v.ndim() == q.ndim(),
+                 "q, k and v must all be [B, S, H, D] or all [total, H, D], but have shapes ", q.shape(),
+                 ", ", k.shape(), " and ", v.shape());
+    problem.heads = count_of("q", q.size(-2), "heads", kHeadLimit);
+    problem.key_heads = count_of("k", k.size(-2), "heads", kHeadLimit);
+    JITOPS_CHECK(problem.heads && problem.key_heads && problem.heads % problem.key_heads == 0, "q's heads (",
+                 problem.heads, ") must be a positive multiple of k's (", problem.key_heads, ")");
+    problem.head_qk = head_size("q", q, kHeadQK), problem.head_v = head_size("v", v, kHeadV);
+    problem.aligned = true;
+  }
+
+  const int32_t* offsets(const char* name, Optional<Tensor> tensor) const {
+    if (!tensor) return nullptr;
+    const int64_t size = problem.batch + 1;
+    check_shape(name, *tensor, {&size, 1});
+    rows::check_dtype<int32_t>(name, *tensor);
+    JITOPS_CHECK(tensor->is_contiguous(), name, " must be contiguous");
+    return tensor->data<int32_t>();
+  }
+
+  void describe_sequences() {
+    Sequences &queries = problem.queries, &keys = problem.keys;
+    queries.rows = count_of("q", a_.q.size(-3), "rows"), keys.rows = count_of("k", a_.k.size(-3), "rows");
+    if (packed_) {
+      JITOPS_CHECK(a_.query_offsets && a_.key_offsets, "packed sequences need cu_seqlens_q and cu_seqlens_k");
+      JITOPS_CHECK(a_.query_offsets->numel(), "cu_seqlens_q is empty, but must have batch + 1 offsets");
+    } else {
+      JITOPS_CHECK(!a_.query_starts && !a_.key_starts, "only packed sequences have padded offsets");
+    }
+    problem.batch = count_of("q", packed_ ? a_.query_offsets->numel() - 1 : a_.q.size(0), "sequences");
+    queries.offsets = offsets("cu_seqlens_q", a_.query_offsets);
+    keys.offsets = offsets(packed_ ? "cu_seqlens_k" : "cu_seqlens_kv", a_.key_offsets);
+    if (packed_) {
+      queries.starts = a_.query_starts ? offsets("cu_seqlens_q_padded", a_.query_starts) : queries.offsets;
+      keys.starts = a_.key_starts ? offsets("cu_seqlens_k_padded", a_.key_starts) : keys.offsets;
+    }
+    // The kernels number their tiles in an int.
+    const int64_t tiles = tile_count(queries.rows > keys.rows ? queries : keys, problem.batch, 64);
+    JITOPS_CHECK(tiles < (1 << 30) / problem.heads, problem.batch, " sequences of ", problem.heads,
+                 " heads are too many for one call: they make 2^30 or more tiles of 64 rows");
+  }
+
+  int window_side(int64_t side) const {
+    JITOPS_CHECK(side >= -1, "each side of window_size must be -1 or more, not ", side);
+    return side < 0 || (side >= problem.queries.rows && side >= problem.keys.rows) ? kUnbounded : int(side);
+  }
+
+  void describe_bias(Tensor bias) {
+    const int64_t sizes[] = {problem.batch, problem.heads, problem.queries.rows, problem.keys.rows};
+    bool fits = bias.ndim() == 4;
+    for (int i = 0; fits && i < (packed_ ? 2 : 4); ++i) fits = bias.size(i) == sizes[i] || bias.size(i) == 1;
+    JITOPS_CHECK(fits, "bias has shape ", bias.shape(), ", which does not broadcast to ",
+                 packed_ ? "[B, H, max_seqlen_q, max_seqlen_k] with [B, H] = " : "[B, H, Sq, Sk] = ",
+                 jitops::Shape{sizes, packed_ ? 2 : 4});
+    extras.float_bias = bias.is<float>();
+    JITOPS_CHECK_TYPE(extras.float_bias || bias.is<Element>(), "bias must be float32 or ",
+                      jitops::dtype_of<Element>, ", not ", bias.dtype());
+    extras.bias = scores(bias.raw_data(), bias);
+  }
+
+  void describe_slopes(Tensor slopes) {
+    const int64_t sizes[] = {problem.batch, problem.heads};
+    const jitops::Shape each_sequence{sizes, 2}, shared{sizes + 1, 1};
+    JITOPS_CHECK(slopes.shape() == shared || slopes.shape() == each_sequence, "alibi_slopes has shape ",
+                 slopes.shape(), ", but must have ", shared, " or ", each_sequence);
+    rows::check_dtype<float>("alibi_slopes", slopes);
+    extras.slopes = {slopes.data<float>(), stride_of(slopes, -2), 0, stride_of(slopes, -1)};
+  }
+
+  void describe_extras() {
+    JITOPS_CHECK(a_.soft_cap == 0 || (a_.soft_cap > 0 && __builtin_isnormal(a_.soft_cap)),
+                 "logits_soft_cap must be 0, or positive and finite, and is ", a_.soft_cap);
+    JITOPS_CHECK(a_.dropout >= 0 && a_.dropout < 1, "dropout_p must be at least 0 and below 1, and is ",
+                 a_.dropout);
+    extras.soft_cap = a_.soft_cap, extras.dropout = a_.dropout;
+    if (a_.bias) describe_bias(*a_.bias);
+    if (a_.slopes) describe_slopes(*a_.slopes);
+    if (a_.dropout == 0) return;
+    JITOPS_CHECK(a_.seed && a_.seed->numel() == 1, "dropout needs a dropout_seed of one element");
+    rows::check_dtype<int64_t>("dropout_seed", *a_.seed);
+    extras.seed = a_.seed->data<int64_t>();
+  }
+
+  const Arguments a_;
+  const bool packed_;
+};
+
+}  // namespace attention

@@ -1,0 +1,205 @@
+// The product and its epilogue in one persistent kernel. Two warpgroups take tiles in turn, so that each
+// one's epilogue runs while the tensor cores work for the other.
+#include <jitops/sm90/cluster.h>
+#include <jitops/sm90/copy.h>
+#include <jitops/sm90/multiply.h>
+#include "epilogue.h"
+#include "hopper_params.h"
+
+namespace {
+
+using namespace proj_rope;
+using hopper::kWarpRows;
+using hopper::SharedTile;
+using Pipeline = hopper::Pipeline<kStages>;
+using Sums = hopper::Fragment<kHeadDim>;
+using Product = hopper::NarrowFragment<bfloat16, kHeadDim>;
+using Staging = SharedTile<bfloat16, kWarpRows, kStripWidth>;
+
+template <bool OutIn>
+struct Stage {
+  SharedTile<bfloat16, kTileTokens, kStageDepth> x;
+  SharedTile<bfloat16, OutIn ? kHeadDim : kStageDepth, OutIn ? kStageDepth : kHeadDim> w;
+
+  JITOPS_DEVICE auto weights() const {
+    if constexpr (OutIn)
+      return transposed(w.view());
+    else
+      return w.view();
+  }
+};
+
+template <bool OutIn>
+struct Shared {
+  Stage<OutIn> stages[kStages];
+  Staging staging[kWorkers * kWarpsPerWorker];
+  Pipeline pipeline;
+};
+
+// The block's tile of that number.
+struct Tile {
+  uint32_t first_token, head;
+
+  static JITOPS_DEVICE uint32_t in_grid(uint32_t number) {
+    return number * (gridDim.x / kClusterBlocks) + blockIdx.x / kClusterBlocks;
+  }
+  static JITOPS_DEVICE bool exists(const Projection& p, uint32_t number) {
+    return in_grid(number) < p.bands * p.epilogue.heads;
+  }
+
+  JITOPS_DEVICE Tile(const Projection& p, uint32_t number) {
+    const uint32_t per_panel = p.bands_per_panel * p.epilogue.heads, in_panel = in_grid(number) % per_panel;
+    const uint32_t first_band = in_grid(number) / per_panel * p.bands_per_panel;
+    const uint32_t bands = min(p.bands_per_panel, p.bands - first_band);
+    first_token =
+        ((first_band + in_panel % bands) * kClusterBlocks + hopper::rank_in_cluster()) * kTileTokens;
+    head = in_panel / bands;
+  }
+};
+
+template <bool OutIn>
+JITOPS_DEVICE void load_stage(const Projection& p, Tile tile, int k, Stage<OutIn>& stage,
+                              hopper::Barrier& loaded) {
+  loaded.arrive_expecting(sizeof stage);
+  const int rows = sizeof stage.w.panels[0] / hopper::kPanelRowBytes / kClusterBlocks;
+  const int row = hopper::rank_in_cluster() * rows, feature = tile.head * kHeadDim;
+  JITOPS_UNROLL
+  for (int column = 0; column < stage.w.kPanels * hopper::kPanelColumns; column += hopper::kPanelColumns)
+    hopper::load_into_every_block<kClusterBlocks>(stage.w.view(row, column).address, p.w,
+                                                  (OutIn ? k : feature) + column, (OutIn ? feature : k) + row,
+                                                  loaded);
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %3}], [%5];" ::"r"(stage.x.view().address),
+      "l"(&p.x), "r"(k), "r"(0), "r"(tile.first_token / kBlock), "r"(loaded.address())
+      : "memory");
+}
+
+template <bool OutIn>
+JITOPS_DEVICE void load_tiles(const Projection& p, Shared<OutIn>& shared) {
+  uint32_t step = 0;
+  for (uint32_t number = 0; Tile::exists(p, number); ++number) {
+    const Tile tile(p, number);
+    JITOPS_NO_UNROLL
+    for (uint32_t i = 0; i < p.stages_per_tile; ++i, ++step)
+      load_stage(p, tile, i * kStageDepth, shared.stages[Pipeline::stage(step)],
+                 shared.pipeline.acquire(step));
+  }
+  // The block must not end before the rest of the cluster has last arrived at its barriers.
+  for (int i = 0; i < kStages; ++i) shared.pipeline.acquire(step + i);
+}
+
+template <bool OutIn>
+JITOPS_DEVICE void multiply_tile(Sums (&sums)[kFragments], Shared<OutIn>& shared, uint32_t first_step,
+                                 uint32_t steps, const hopper::Turns<kWorkers>& turns) {
+  auto release = [&](uint32_t step) {
+    hopper::arrive_in_every_block<kClusterBlocks>(shared.pipeline.vacancy(step));
+  };
+  // Left undefined, the sums would keep their registers through the epilogue.
+  sums[0].clear(), sums[1].clear();
+  hopper::await_products(sums[0], sums[1]);
+  turns.take();
+  uint32_t i = 0;
+  JITOPS_NO_UNROLL
+  do {
+    const Stage<OutIn>& stage = shared.stages[shared.pipeline.await(first_step + i)];
+    auto start = [&](int fragment) {
+      constexpr int kRows = hopper::kWarpgroupRows;
+      hopper::multiply_add(sums[fragment], without_rank(stage.x.template view<kRows>(fragment * kRows)),
+                           without_rank(stage.weights()));
+    };
+    start(0);
+    hopper::await_products<1>();
+    if (i > 0) release(first_step + i - 1);
+    start(1);
+  } while (++i < steps);
+  turns.pass();
+  hopper::await_products(sums[0], sums[1]);
+  release(first_step + steps - 1);
+}
+
+JITOPS_DEVICE Run read_run(const Staging& staging, int row, int column) {
+  Run run;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(run.words[0]), "=r"(run.words[1]), "=r"(run.words[2]), "=r"(run.words[3])
+               : "r"(staging.chunk_address(row % kWarpRows, column))
+               : "memory");
+  return run;
+}
+
+// The strip passes through shared memory, a fragment at a time, to reach the lanes that the epilogue wants.
+JITOPS_DEVICE void finish_strip(const Projection& p, const Strip& strip, const Product (&product)[kFragments],
+                                Staging& staging) {
+  constexpr int kRunsPerFragment = kRun / kFragments;
+  Patch patch;
+  JITOPS_UNROLL
+  for (int fragment = 0; fragment < kFragments; ++fragment) {
+    __syncwarp();
+    hopper::put_rows(staging, 0, product[fragment], strip.index * kStripWidth);
+    __syncwarp();
+    auto read = [&](int run, int column) { return read_run(staging, strip.seat.row(run), column); };
+    const int first = fragment * kRunsPerFragment;
+    if (p.post_gemm) {
+      JITOPS_NO_UNROLL
+      for (int i = first; i < first + kRunsPerFragment; ++i)
+        jitops::store(p.post_gemm + strip.start_of_run(i, p.epilogue.heads), read(i, strip.seat.column()));
+    }
+    JITOPS_UNROLL
+    for (int i = first; i < first + kRunsPerFragment; ++i) {
+      if (strip.is_rotated()) {
+        const jitops::Vector<Run, 2> pairs{read(i, strip.column_of_pairs()),
+                                           read(i, strip.column_of_pairs() + kRun)};
+        patch[i] = rotate(p.epilogue, strip, i, jitops::bit_cast<jitops::Packed<bfloat16, 2 * kRun>>(pairs));
+      } else {
+        patch[i] = jitops::to_float(read(i, strip.seat.column()));
+      }
+    }
+  }
+  write_outputs(p.epilogue, strip, patch);
+}
+
+template <bool OutIn>
+JITOPS_DEVICE void compute_tiles(const Projection& p, Shared<OutIn>& shared, int warp) {
+  const int worker = warp / kWarpsPerWorker;
+  const hopper::Turns<kWorkers> turns(worker);
+  for (uint32_t number = worker; Tile::exists(p, number); number += kWorkers) {
+    Sums sums[kFragments];
+    multiply_tile(sums, shared, number * p.stages_per_tile, p.stages_per_tile, turns);
+    const Product product[] = {hopper::narrow<bfloat16>(sums[0]), hopper::narrow<bfloat16>(sums[1])};
+    const Tile tile(p, number);
+    // The last band may have tokens for one block only. The other still loads its share of the weights.
+    if (tile.first_token >= p.epilogue.tokens) continue;
+    JITOPS_UNROLL
+    for (int index = 0; index < kStripsPerHead; ++index)
+      finish_strip(p, {tile.first_token + warp % kWarpsPerWorker * kBlock, tile.head, index}, product,
+                   shared.staging[warp]);
+  }
+}
+
+template <bool OutIn>
+JITOPS_DEVICE void project(const Projection& p) {
+  static_assert(sizeof(Shared<OutIn>) == kSharedBytes);
+  auto& shared = hopper::shared_layout<Shared<OutIn>>();
+  if (threadIdx.x == 0) {
+    hopper::prefetch_map(p.x), hopper::prefetch_map(p.w);
+    shared.pipeline.init(1, kClusterBlocks * kWarpsPerWorker);
+    hopper::publish_shared();
+  }
+  hopper::start_cluster();
+  jitops::await_previous_kernel();
+  if (const int warp = hopper::warp_index(); warp < kWorkers * kWarpsPerWorker) {
+    hopper::grow_registers<232>();
+    compute_tiles(p, shared, warp);
+  } else {
+    hopper::shrink_registers<40>();
+    if (warp == kWorkers * kWarpsPerWorker && hopper::is_elected()) load_tiles(p, shared);
+  }
+}
+
+}  // namespace
+
+#define PROJECTION_KERNEL \
+  extern "C" __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
+
+PROJECTION_KERNEL project_out_in(const __grid_constant__ Projection p) { project<true>(p); }
+PROJECTION_KERNEL project_in_out(const __grid_constant__ Projection p) { project<false>(p); }

@@ -1,0 +1,60 @@
+// What the Python-facing parts of the launcher share.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "../runtime/library.h"
+#include "dlpack.h"
+
+#define LIBRARY_CAPSULE "jitops.library"
+
+// Set once, by configure().
+extern struct Hooks {
+  PyObject* error;              // jitops.Error
+  PyObject* launch_error;       // jitops.LaunchError
+  PyObject* unusable_tensor;    // the ValueError for an array that gives no usable view
+  PyObject* export_array;       // jitops.arrays.export, for types without the exchange API
+  PyObject* device_of_managed;  // jitops.devices.of_managed_memory
+  PyObject* unpickled_self;     // what an export's __self__ is pickled as
+} hooks;
+
+enum { MAX_FILLED_STRIDES = 8 };
+
+typedef struct {
+  JitopsTensor view;
+  const DlpackExchange* exchange;
+  PyObject* owner;        // keeps the view of a plain __dlpack__ array alive; else null
+  void* stream;           // the stream of such an array
+  int stream_is_unknown;  // and `stream` is the default one
+  int flags;              // DLPack's
+  int is_torchs;
+  int64_t strides[MAX_FILLED_STRIDES];  // for producers that give none for compact arrays
+} Array;
+
+// arrays.c. Returns 1 and fills `array`, or 0 if the object is no array, or -1 with an exception set.
+int array_from_object(PyObject* object, Array* array);
+
+// untraced.c. As PyObject_CallFunction, with a format in parentheses.
+PyObject* call_untraced(PyObject* function, const char* format, ...);
+
+// export.c
+PyObject* make_export(PyObject* module, PyObject* arguments);
+
+// guard.c
+PyObject* configure_guard(PyObject* module, PyObject* arguments);
+PyObject* is_plain(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
+PyObject* is_plain_but_for_grad(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
+
+// Takes the reference that a call returned. Gives its truth, or -1 with an exception set.
+static inline int take_truth(PyObject* answer) {
+  if (!answer) return -1;
+  int truth = answer == Py_False ? 0 : PyObject_IsTrue(answer);
+  Py_DECREF(answer);
+  return truth;
+}
+
+// `method` is an unbound method of the object's type. Returns as take_truth does.
+static inline int ask(PyObject* method, PyObject* object) {
+  return take_truth(PyObject_CallFunctionObjArgs(method, object, NULL));
+}

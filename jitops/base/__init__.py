@@ -1,0 +1,1 @@
+"""Archs, settings, paths and errors. It imports nothing else of jitops."""

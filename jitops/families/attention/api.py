@@ -1,0 +1,399 @@
+"""Fused attention with AITER's signatures, and its backward as a function of its own."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from jitops.families.attention.backward import gradients
+from jitops.families.attention.call import Call, with_adjacent_features
+from jitops.families.attention.forward import attention_forward, attention_forward_out, new_lse_and_scratch
+from jitops.pytorch.arguments import check_integer, given
+
+__all__ = ["flash_attn_backward", "flash_attn_func", "flash_attn_varlen_backward", "flash_attn_varlen_func"]
+
+Alignment = Literal["bottom_right", "top_left"]
+Offsets = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+
+_LAYOUTS = {3: "[total, H, D]", 4: "[B, S, H, D]"}
+_WIDEST_WINDOW = 1 << 29
+_OPTIONAL_TENSORS = (
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "cu_seqlens_q_padded",
+    "cu_seqlens_k_padded",
+    "bias",
+    "alibi_slopes",
+    "dropout_seed",
+)
+_NUMBERS = (float, int, torch.SymFloat, numbers.Real)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1, 0),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = True,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    how_v3_bf16_cvt: int = 1,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_kv: Tensor | None = None,
+    sink_ptr: Tensor | None = None,
+    num_splits: int = 0,
+    *,
+    causal_align: Alignment = "bottom_right",
+    dropout_seed: Tensor | None = None,
+) -> Any:
+    """Attention of q [B, Sq, H, Dq] over k [B, Sk, Hk, Dq] and v [B, Sk, Hk, Dv].
+
+    Returns the [B, Sq, H, Dv] output, or with return_lse a tuple of that and the float32 [B, H, Sq] LSE.
+    cu_seqlens_q and cu_seqlens_kv are running totals of the lengths in use: later rows are padding.
+    """
+    _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, sink_ptr, num_splits)
+    call = _call(
+        4,
+        (q, k, v),
+        (cu_seqlens_q, cu_seqlens_kv, None, None),
+        _batch_bias(bias),
+        alibi_slopes,
+        _seed(q, dropout_p, dropout_seed),
+        softmax_scale,
+        _mask(causal, window_size, causal_align),
+        0.0,
+        dropout_p,
+        deterministic,
+    )
+    out, lse, _ = attention_forward(*call)
+    return (out, lse) if return_lse else out
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    min_seqlen_q: int = 0,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    logits_soft_cap: float = 0.0,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1, 0),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    how_v3_bf16_cvt: int = 1,
+    block_table: Tensor | None = None,
+    out: Tensor | None = None,
+    cu_seqlens_q_padded: Tensor | None = None,
+    cu_seqlens_k_padded: Tensor | None = None,
+    sink_ptr: Tensor | None = None,
+    *,
+    causal_align: Alignment = "bottom_right",
+    dropout_seed: Tensor | None = None,
+) -> Any:
+    """Attention within each of the sequences packed in q [total_q, H, Dq], k and v [total_k, Hk, D].
+
+    Returns the [total_q, H, Dv] output, or with return_lse a tuple of that and the float32 [H, total_q] LSE.
+    cu_seqlens_* are running totals of the lengths. The padded ones, if given, say where each sequence starts.
+    """
+    if block_table is not None:
+        raise NotImplementedError("attention has no paged KV cache: block_table must be None")
+    _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, sink_ptr, 0)
+    offsets = (cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
+    call = _call(
+        3,
+        (q, k, v),
+        offsets,
+        _packed_bias(bias, q, offsets, max_seqlen_q, max_seqlen_k)[0],
+        alibi_slopes,
+        _seed(q, dropout_p, dropout_seed),
+        softmax_scale,
+        _mask(causal, window_size, causal_align),
+        logits_soft_cap,
+        dropout_p,
+        deterministic,
+    )
+    if out is None:
+        out, lse, _ = attention_forward(*call)
+    else:
+        lse = _forward_into(out, call)
+    return (out, lse) if return_lse else out
+
+
+def flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    *,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    dbias: Tensor | None = None,
+    dlse: Tensor | None = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1, 0),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = True,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_kv: Tensor | None = None,
+    causal_align: Alignment = "bottom_right",
+    dropout_seed: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients (dq, dk, dv) of a flash_attn_func with these options, which gave out and softmax_lse.
+
+    It writes those of dq, dk, dv and dbias that are given. dlse is the gradient of softmax_lse.
+    """
+    call = _call(
+        4,
+        (q, k, v),
+        (cu_seqlens_q, cu_seqlens_kv, None, None),
+        _batch_bias(bias),
+        alibi_slopes,
+        dropout_seed,
+        softmax_scale,
+        _mask(causal, window_size, causal_align),
+        0.0,
+        dropout_p,
+        deterministic,
+    )
+    return _backward(call, out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, None)
+
+
+def flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    dbias: Tensor | None = None,
+    dlse: Tensor | None = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    logits_soft_cap: float = 0.0,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1, 0),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    cu_seqlens_q_padded: Tensor | None = None,
+    cu_seqlens_k_padded: Tensor | None = None,
+    causal_align: Alignment = "bottom_right",
+    dropout_seed: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As flash_attn_backward, for flash_attn_varlen_func."""
+    offsets = (cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
+    by_sequence, bias_rows = _packed_bias(bias, q, offsets, max_seqlen_q, max_seqlen_k)
+    call = _call(
+        3,
+        (q, k, v),
+        offsets,
+        by_sequence,
+        alibi_slopes,
+        dropout_seed,
+        softmax_scale,
+        _mask(causal, window_size, causal_align),
+        logits_soft_cap,
+        dropout_p,
+        deterministic,
+    )
+    return _backward(call, out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, bias_rows)
+
+
+def _refuse_unimplemented(probabilities: bool, rounding: int, sinks: Tensor | None, splits: int) -> None:
+    if probabilities:
+        raise NotImplementedError(
+            "attention does not return its probabilities: return_attn_probs must be False"
+        )
+    if rounding == 2:
+        raise NotImplementedError("attention does not round toward zero: how_v3_bf16_cvt must be 0 or 1")
+    if rounding not in (0, 1):
+        raise ValueError(f"how_v3_bf16_cvt must be 0 or 1, not {rounding!r}")
+    if sinks is not None:
+        raise NotImplementedError("attention has no sinks: sink_ptr must be None")
+    check_integer("num_splits", splits)
+    if splits > 1:
+        raise NotImplementedError("attention does not split keys: num_splits must be 0 or 1")
+    if splits < 0:
+        raise ValueError(f"num_splits must be 0 or 1, not {splits}")
+
+
+def _mask(causal: bool, window: Sequence[int], alignment: str) -> tuple[int, int, bool]:
+    if not isinstance(window, (tuple, list)) or len(window) not in (2, 3):
+        raise ValueError(f"window_size must be (left, right) or (left, right, 0), not {window!r}")
+    for size in window:
+        if not isinstance(size, (int, torch.SymInt, numbers.Integral)):
+            raise TypeError(f"window_size must hold integers, not {window!r}")
+    if len(window) == 3 and window[2] > 0:
+        raise NotImplementedError("attention has no sinks: the third element of window_size must be 0")
+    if alignment not in ("bottom_right", "top_left"):
+        raise ValueError(f"causal_align must be 'bottom_right' or 'top_left', not {alignment!r}")
+    right = 0 if causal else min(window[1], _WIDEST_WINDOW)
+    return min(window[0], _WIDEST_WINDOW), right, alignment == "top_left"
+
+
+def _seed(q: Tensor, dropout_p: float, seed: Tensor | None) -> Tensor | None:
+    if seed is None and dropout_p:
+        return torch.randint(1 << 62, (1,), device=given("q", q).device)
+    return seed
+
+
+def _batch_bias(bias: Tensor | None) -> Tensor | None:
+    if bias is None or given("bias", bias).ndim >= 4:
+        return bias
+    return bias.view(*[1] * (4 - bias.ndim), *bias.shape)
+
+
+def _packed_bias(
+    bias: Tensor | None, q: Tensor, offsets: Offsets, longest_q: int, longest_k: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """The bias with a batch entry for each sequence, as the kernels take it, and the rows gathered."""
+    if bias is None:
+        return None, None
+    for name, longest in (("max_seqlen_q", longest_q), ("max_seqlen_k", longest_k)):
+        if not isinstance(longest, Tensor):
+            check_integer(name, longest)
+    shape, total = given("bias", bias).shape, given("q", q).shape[0]
+    has_rows = (bias.ndim == 2 and shape[0] == total) or (bias.ndim == 4 and shape[2] >= longest_q)
+    if not has_rows or shape[-1] < longest_k:
+        raise ValueError(
+            f"bias has shape {list(shape)}, but must be [total_q, max_seqlen_k] = [{total}, {longest_k}] or "
+            f"[B or 1, H or 1, max_seqlen_q, max_seqlen_k] = [..., {longest_q}, {longest_k}]"
+        )
+    if bias.ndim == 4:
+        return bias, None
+    starts = given("cu_seqlens_q", offsets[0] if offsets[2] is None else offsets[2]).flatten()[:-1]
+    steps = torch.arange(max(min(longest_q, total), 0), device=starts.device)
+    rows = (starts[:, None, None].long() + steps).clamp(0, total - 1)
+    return bias[rows], rows
+
+
+def _rows(name: str, tensor: Tensor, ndim: int) -> Tensor:
+    if given(name, tensor).ndim != ndim:
+        raise ValueError(f"{name} must be {_LAYOUTS[ndim]}, but has shape {list(tensor.shape)}")
+    return with_adjacent_features(tensor)
+
+
+def _call(
+    ndim: int,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    offsets: Offsets,
+    bias: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    scale: float | None,
+    mask: tuple[int, int, bool],
+    soft_cap: float,
+    dropout: float,
+    deterministic: bool,
+) -> Call:
+    q, k, v = _rows("q", qkv[0], ndim), _rows("k", qkv[1], ndim), _rows("v", qkv[2], ndim)
+    if scale is None:
+        scale = max(q.shape[-1], 1) ** -0.5
+    call = Call(q, k, v, *offsets, bias, slopes, seed, scale, *mask, soft_cap, dropout, deterministic)
+    _check_types(call)
+    return call
+
+
+def _check_types(call: Call) -> None:
+    """Under the names that the caller knows, before the table and the stubs look at these."""
+    for name, tensor in zip(_OPTIONAL_TENSORS, call[3:10], strict=True):
+        if tensor is not None:
+            given(name, tensor)
+    for name, number in (
+        ("softmax_scale", call.scale),
+        ("logits_soft_cap", call.soft_cap),
+        ("dropout_p", call.dropout),
+    ):
+        if not isinstance(number, _NUMBERS):
+            raise TypeError(f"{name} must be a number, not {type(number)}")
+
+
+def _check_output(name: str, tensor: Tensor, like: Tensor, shape: Sequence[int]) -> None:
+    """For a tensor that torch may write, which would broadcast and convert where the exports refuse."""
+    if given(name, tensor).shape != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have {list(shape)}")
+    if tensor.dtype != like.dtype:
+        raise TypeError(f"{name} must be {like.dtype}, not {tensor.dtype}")
+    if tensor.device != like.device:
+        raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device}")
+
+
+def _forward_into(out: Tensor, call: Call) -> Tensor:
+    """Returns the LSE."""
+    _check_output("out", out, call.q, (*call.q.shape[:-1], call.v.shape[-1]))
+    inputs = (out, call.q, call.k, call.v, call.bias, call.slopes)
+    recording = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in inputs)
+    if recording or out.stride(-1) != 1:
+        result, lse, _ = attention_forward(*call)
+        out.copy_(result)
+        return lse
+    lse, scratch = new_lse_and_scratch(call.q, call.query_offsets, call.bias)
+    attention_forward_out(out, lse, scratch, *call)
+    return lse
+
+
+def _backward(
+    call: Call,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    into: tuple[Tensor | None, Tensor | None, Tensor | None],
+    dbias: Tensor | None,
+    bias: Tensor | None,
+    bias_rows: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if dbias is not None and bias is None:
+        raise ValueError("dbias is given, but bias is not")
+    for name, tensor, like in zip(
+        ("dq", "dk", "dv", "dbias"), (*into, dbias), (*call[:3], bias), strict=True
+    ):
+        if tensor is not None:
+            like = given(name[1:], like)
+            _check_output(name, tensor, like, like.shape)
+    # The export does not see dk and dv when torch sums their parts.
+    if into[1] is not None and into[1] is into[2] and into[1].numel():
+        raise ValueError("dk overlaps dv")
+    given("softmax_lse", lse)
+    if grad_lse is not None:
+        given("dlse", grad_lse)
+    out, grad_out = _rows("out", out, call.q.ndim), _rows("dout", grad_out, call.q.ndim)
+    dq, dk, dv, grad_bias = gradients(
+        call, out, lse, grad_out, grad_lse, with_bias=dbias is not None, into=into
+    )
+    if dbias is not None and grad_bias is not None:
+        if bias_rows is not None:
+            grad_bias = grad_bias.new_zeros(dbias.shape).index_add_(
+                0, bias_rows.flatten(), grad_bias.flatten(0, 2)
+            )
+        dbias.copy_(grad_bias.view(dbias.shape))
+    return dq, dk, dv

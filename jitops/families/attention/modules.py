@@ -1,0 +1,43 @@
+from collections.abc import Sequence
+
+from jitops.base.paths import CSRC
+from jitops.loader.module import Module
+
+DTYPES = ("bfloat16", "float16")
+# The sizes of q and k's heads and of v's, from narrow to wide.
+HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
+
+_MODULE_NAMES = {"forward": "attention", "backward": "attention_bwd"}
+
+
+def _module(
+    kind: str,
+    direction: str,
+    code_objects: Sequence[str],
+    head_sizes: Sequence[tuple[int, int]] = HEAD_SIZES,
+    archs: Sequence[str] = ("all",),
+) -> Module:
+    """The shared export, with the launcher and the kernels in one kind's folder."""
+    shared = f"{CSRC}/ops/attention"
+    return Module(
+        _MODULE_NAMES[direction],
+        sources=[f"{shared}/{direction}.cpp", f"{shared}/{kind}/launch_{direction}.cpp"],
+        code_objects=[f"{shared}/padding.cu", *(f"{shared}/{kind}/{name}" for name in code_objects)],
+        # Pairing floats for packed instructions makes clang copy MFMA's sums to other registers and back.
+        flags={"hip": ["-fno-slp-vectorize"]},
+        archs=archs,
+        variants=[
+            {"KERNELS": kind, "DTYPE": dtype, "HEAD_QK": head_qk, "HEAD_V": head_v}
+            for dtype in DTYPES
+            for head_qk, head_v in head_sizes
+        ],
+    )
+
+
+hopper_forward = _module("hopper", "forward", ["forward.cu"], archs=["sm_90"])
+# At 256, grad_k and grad_v would not fit in the registers.
+hopper_backward = _module(
+    "hopper", "backward", ["backward.cu", "backward_rows.cu"], HEAD_SIZES[:3], ["sm_90"]
+)
+portable_forward = _module("portable", "forward", ["forward.cu"])
+portable_backward = _module("portable", "backward", ["grad_queries.cu", "grad_keys.cu"])

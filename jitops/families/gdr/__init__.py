@@ -1,0 +1,3 @@
+"""The gated delta rule's decode step."""
+
+PUBLIC = {"api": ("fused_split_gdr_update",)}

@@ -1,0 +1,128 @@
+"""RMSNorm, alone or after a residual add."""
+
+import math
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitops.families.rmsnorm import PUBLIC, reference
+from jitops.families.rmsnorm.modules import kernels, mixed_kernels
+from jitops.loader.module import Module
+from jitops.pytorch.arguments import check_float_dtype
+from jitops.pytorch.op import op
+
+__all__ = ["rms_norm", "rmsnorm2d_fwd", "rmsnorm2d_fwd_with_add"]
+
+
+@cache
+def _mixed(rows: torch.dtype, weight: torch.dtype) -> Module:
+    check_float_dtype("input", rows)
+    check_float_dtype("weight", weight)
+    return mixed_kernels.variant(DTYPE=rows, WEIGHT=weight)
+
+
+def _variant(input: Tensor, weight: Tensor, epsilon: float, sensitive: int) -> torch.dtype | Module:
+    dtype = input.dtype
+    return dtype if weight.dtype is dtype else _mixed(dtype, weight.dtype)
+
+
+def _rms_norm_in_torch(out: Tensor, input: Tensor, weight: Tensor, epsilon: float, sensitive: int) -> None:
+    out.copy_(reference.rms_norm(input, weight, epsilon, sensitive))
+
+
+@op(kernels, variant=_variant, fallback=_rms_norm_in_torch)
+def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int = 0) -> Tensor:
+    """input * rsqrt(mean(input², last dimension) + epsilon) * weight, computed in fp32 and rounded once.
+
+    The result has input's dtype, and the weight may have another.
+    With use_model_sensitive_rmsnorm=1 it also rounds before it multiplies by the weight, as eager models do.
+    """
+    # memory_format= would cost more than the test.
+    return torch.empty_like(input) if input.is_contiguous() else input.new_empty(input.shape)
+
+
+def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, partials: Tensor, *arguments: Any) -> None:
+    for tensor, values in zip(
+        (grad_input, grad_weight), reference.rms_norm_backward(*arguments), strict=True
+    ):
+        tensor.copy_(values)
+
+
+# In the forward's library, so that under JITOPS_FALLBACK it takes the path that the forward took.
+@op(
+    kernels,
+    variant=lambda grad_out, input, weight, epsilon, sensitive: _variant(input, weight, epsilon, sensitive),
+    fallback=_backward_in_torch,
+)
+def rms_norm_backward(
+    grad_out: Tensor, input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of a matrix and of its weight, and scratch memory whose contents mean nothing."""
+    padded_width = (input.shape[1] + 3) // 4 * 4
+    # Rows of partial sums for as many blocks as fill a large GPU. Few rows touch only a part, but asking for
+    # less would make torch 2.6 recompile by the batch.
+    partials = torch.sym_max(1 << 22, 256 * padded_width)
+    return (
+        input.new_empty(input.shape),
+        weight.new_empty(weight.shape),
+        input.new_empty(partials, dtype=torch.float32),
+    )
+
+
+def _save_for_backward(context: Any, inputs: tuple[Tensor, Tensor, float, int], output: Tensor) -> None:
+    context.save_for_backward(*inputs[:2])
+    context.options = inputs[2:]
+
+
+def _backward(context: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    input, weight = context.saved_tensors
+    matrix = (math.prod(input.shape[:-1]), input.shape[-1])
+    grad_input, grad_weight, _ = rms_norm_backward(
+        grad_out.reshape(matrix), input.reshape(matrix), weight, *context.options
+    )
+    return grad_input.view(input.shape), grad_weight, None, None
+
+
+rms_norm.register_autograd(_backward, setup_context=_save_for_backward)
+rmsnorm2d_fwd = rms_norm
+
+
+def _variant_with_add(
+    out: Tensor, input: Tensor, residual_in: Tensor, residual_out: Tensor, weight: Tensor, *_: object
+) -> torch.dtype | Module:
+    # Not through _variant: a decode step would notice the call.
+    dtype = input.dtype
+    return dtype if weight.dtype is dtype else _mixed(dtype, weight.dtype)
+
+
+@op(
+    kernels,
+    mutates=("out", "residual_out"),
+    variant=_variant_with_add,
+    fallback=reference.rmsnorm2d_fwd_with_add,
+)
+def rmsnorm2d_fwd_with_add(
+    out: Tensor,
+    input: Tensor,
+    residual_in: Tensor,
+    residual_out: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    gemma_norm: bool = False,
+    use_model_sensitive_rmsnorm: int = 0,
+) -> None:
+    """Writes input + residual_in to residual_out, and the norm of the unrounded sum to out.
+
+    Either output may be one of the inputs. gemma_norm multiplies by 1 + weight.
+    use_model_sensitive_rmsnorm=1 rounds the sum first, and again before it multiplies by the weight.
+    """
+
+
+def __getattr__(name: str) -> Any:
+    # AITER keeps the quantising norms here too. They register more ops, which a plain norm need not wait for.
+    if name == "norm_quant" or name in PUBLIC["quantised"]:
+        return getattr(import_module("jitops.families.rmsnorm.quantised"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,34 @@
+from itertools import permutations
+
+from jitops.base.paths import CSRC
+from jitops.families.variants import CODE_DTYPES, FLOAT_DTYPES
+from jitops.loader.declaration import Variants
+from jitops.loader.module import Module
+
+
+def _plain(variants: Variants) -> Module:
+    return Module(
+        "rmsnorm",
+        sources=[f"{CSRC}/ops/rmsnorm/rmsnorm.cpp"],
+        code_objects=[f"{CSRC}/ops/rmsnorm/forward.cu", f"{CSRC}/ops/rmsnorm/backward.cu"],
+        variants=variants,
+    )
+
+
+def _quantising(variants: Variants) -> Module:
+    return Module(
+        "rmsnorm",
+        sources=[f"{CSRC}/ops/rmsnorm/quantised.cpp"],
+        code_objects=[f"{CSRC}/ops/rmsnorm/quantised.cu"],
+        variants=variants,
+    )
+
+
+# One module to the user, in parts that have variants of their own. Without WEIGHT, the weight is of DTYPE.
+kernels = _plain({"DTYPE": FLOAT_DTYPES})
+mixed_kernels = _plain([{"DTYPE": rows, "WEIGHT": weight} for rows, weight in permutations(FLOAT_DTYPES, 2)])
+quantising_kernels = _quantising({"DTYPE": FLOAT_DTYPES, "CODE": CODE_DTYPES})
+# The rarer mixes widen their weight first, which spares twelve libraries.
+mixed_quantising_kernels = _quantising(
+    {"DTYPE": ["bfloat16", "float16"], "CODE": CODE_DTYPES, "WEIGHT": ["float32"]}
+)

@@ -1,0 +1,1 @@
+"""From a declaration to a loaded export. It imports no torch."""

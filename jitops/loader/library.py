@@ -1,0 +1,133 @@
+"""One variant of a module: its exports, and the library that backs them on each device."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jitops.base import forking, settings
+from jitops.base.errors import Error
+from jitops.build.recipe import Variant
+from jitops.loader.declaration import Declaration
+
+if TYPE_CHECKING:
+    from jitops.devices import Device
+
+Binding = tuple[object, str, Callable[[int], int] | None]
+
+# The letters of abi.h.
+_KIND_NAMES = {
+    "v": "void",
+    "b": "bool",
+    "i": "int",
+    "f": "float",
+    "t": "Tensor",
+    "T": "MutTensor",
+    "o": "Optional<Tensor>",
+    "O": "Optional<MutTensor>",
+}
+
+
+class Stub(NamedTuple):
+    """What a Python stub expects of an export."""
+
+    parameter_names: tuple[str, ...]
+    signature: str
+
+
+class GivenUp(Error):
+    """Under JITOPS_FALLBACK, a library that failed once is not tried again."""
+
+
+class Library:
+    def __init__(self, declaration: Declaration, variant: Variant) -> None:
+        self._declaration = declaration
+        self._variant = variant
+        self._paths: dict[str, str] = {}  # by arch, so that like devices run the same code
+        self._bindings: dict[tuple[int, int], Binding] = {}
+        self._given_up: dict[tuple[int, int], str] = {}
+
+    @forking.held_off()
+    def export(
+        self, name: str, stub: Stub | None = None, *, has_fallback: bool = False
+    ) -> Callable[..., Any]:
+        from jitops.loader.native import launcher
+
+        label = f"{self._declaration.name}.{name}"
+        resolve = partial(_untraced, self._resolve, name, stub, has_fallback)
+        again = (_export_again, (self._declaration, self._variant, name, stub, has_fallback))
+        return launcher.make_export(label, name, stub.parameter_names if stub else (), resolve, again)
+
+    @forking.held_off()
+    def load_if_cached(self, device: "Device") -> bool:
+        """Whether a cache has the library. If so it is now loaded, and cleaning cannot take it away."""
+        from jitops.loader import loading
+
+        if device.arch not in self._paths:
+            recipe = self._declaration.recipe(self._variant, device.arch)
+            if found := loading.load_if_cached(recipe, device):
+                self._paths[device.arch] = found[1]
+        return device.arch in self._paths
+
+    @forking.held_off()
+    def _resolve(
+        self, name: str, stub: Stub | None, has_fallback: bool, device_type: int, index: int
+    ) -> Binding:
+        from jitops.loader.native import launcher
+
+        binding = (
+            self._bind_or_give_up(device_type, index) if has_fallback else self._bind(device_type, index)
+        )
+        module, signatures = self._declaration.name, launcher.signatures(binding[0])
+        if name not in signatures:
+            exports = ", ".join(sorted(signatures)) or "nothing: add JITOPS_EXPORT(function); to its source"
+            raise AttributeError(f"module {module} has no export {name!r}. It exports {exports}")
+        if stub and stub.signature != signatures[name]:
+            raise TypeError(
+                f"{module}.{name} is {_spell(signatures[name])} in C++, but its stub, with results first and "
+                f"`mutates` as MutTensor, asks for {_spell(stub.signature)}"
+            )
+        return binding
+
+    def _bind_or_give_up(self, device_type: int, index: int) -> Binding:
+        key = (device_type, index)
+        if key not in self._given_up:
+            try:
+                return self._bind(device_type, index)
+            except Error as error:
+                if not settings.fallback():
+                    raise
+                self._given_up[key] = str(error)
+                message = f"jitops: {self._declaration.name} falls back on plain torch, because {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        raise GivenUp(self._given_up[key])
+
+    def _bind(self, device_type: int, index: int) -> Binding:
+        from jitops import devices
+        from jitops.loader import loading
+
+        if (device_type, index) not in self._bindings:
+            device = devices.of(device_type, index)
+            recipe = self._declaration.recipe(self._variant, device.arch)
+            handle, self._paths[device.arch] = loading.load(recipe, device, self._paths.get(device.arch))
+            self._bindings[device_type, index] = (handle, device.arch, device.current_stream)
+        return self._bindings[device_type, index]
+
+
+def _export_again(
+    declaration: Declaration, variant: Variant, name: str, stub: Stub | None, has_fallback: bool
+) -> Callable[..., Any]:
+    return Library(declaration, variant).export(name, stub, has_fallback=has_fallback)
+
+
+def _untraced(function: Callable[..., Binding], *arguments: object) -> Binding:
+    # After a graph break torch.compile tries every frame that runs, the loader's included.
+    if dynamo := sys.modules.get("torch._dynamo"):
+        function = dynamo.disable(function)
+    return function(*arguments)
+
+
+def _spell(signature: str) -> str:
+    result, *parameters = (_KIND_NAMES[letter] for letter in signature)
+    return f"{result}({', '.join(parameters)})"

@@ -1,0 +1,213 @@
+"""Module: the declaration of an op library, and the way to its exports."""
+
+import contextlib
+import itertools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jitops.base import forking, limits
+from jitops.build.recipe import Source, Variant, describe_variant
+from jitops.loader.declaration import Declaration, PerArch, StrPath, Variants, macro_text
+from jitops.loader.library import Library
+from jitops.loader.variants import AsDicts, count, summary
+
+# The CLI watches this while it runs a user's file, to find modules that no global name refers to.
+observers: list[Callable[[Declaration], None]] = []
+
+
+class Availability(NamedTuple):
+    """True if a module can run. Otherwise false, with the reason."""
+
+    ok: bool
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Module:
+    """An op library. Declaring one reads no file and needs no GPU or compiler.
+
+    Each export is an attribute, whose first call builds the library for its tensors' device or finds it in
+    the cache. `sources`, `flags`, `link_flags` and `code_objects` are each a list, or a dict of lists under
+    "all", "cuda", "hip", "cpu" or an arch. `variants` maps macro names to their values, or lists the allowed
+    combinations; each combination is a library of its own.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sources: PerArch[StrPath | Source],
+        *,
+        include_dirs: Sequence[StrPath] = (),
+        depends: Sequence[StrPath] = (),
+        defines: Mapping[str, object] | None = None,
+        flags: PerArch[str] = (),
+        link_flags: PerArch[str] = (),
+        archs: Sequence[str] = ("all",),
+        code_objects: PerArch[StrPath | tuple[str, StrPath]] = (),
+        variants: Variants | None = None,
+    ) -> None:
+        declaration = Declaration(
+            name,
+            sources,
+            include_dirs,
+            depends,
+            defines or {},
+            flags,
+            link_flags,
+            archs,
+            code_objects,
+            {} if variants is None else variants,
+            _declaring_file(),
+        )
+        self._adopt(declaration, declaration.variants)
+        for observe in observers:
+            observe(declaration)
+
+    def _adopt(self, declaration: Declaration, variants: Sequence[Variant]) -> None:
+        self._declaration = declaration
+        self._variants = variants
+        self._library = Library(declaration, variants[0]) if count(variants) == 1 else None
+        self._narrowed: dict[Variant, Module] = {}
+
+    @property
+    def name(self) -> str:
+        return self._declaration.name
+
+    @property
+    def variants(self) -> Sequence[dict[str, str]]:
+        """A list, unless there are more than one command builds."""
+        lazy = AsDicts(self._variants)
+        return lazy if count(self._variants) > limits.LIBRARIES_PER_COMMAND else list(lazy)
+
+    def variant(self, **choice: object) -> "Module":
+        """This module with one value for each of its variants' macros."""
+        chosen = self._choose(choice)
+        if self._library:
+            return self
+        return self._narrowed.get(chosen) or self._narrowed.setdefault(
+            chosen, _module_of(self._declaration, [chosen])
+        )
+
+    @forking.held_off()
+    def build(self, arch: str = "native") -> Path:
+        """Builds the library, unless the cache has it, and returns its path. Loads nothing."""
+        from jitops import devices
+
+        self._only_library()
+        if len(archs := devices.expand_archs([arch])) > 1:
+            raise ValueError(f"{arch!r} means several archs ({', '.join(archs)}): call build_all()")
+        return self.build_all(archs[0])[0]
+
+    @forking.held_off()
+    def build_all(self, *archs: str) -> list[Path]:
+        """Builds every variant for each arch, in parallel, and returns the libraries' paths."""
+        from jitops import devices
+        from jitops.build import builder
+
+        chosen = devices.expand_archs(archs)
+        limits.check_library_count(len(chosen) * count(self._variants))
+        recipes = [self._declaration.recipe(variant, arch) for arch in chosen for variant in self._variants]
+        return [Path(target.result().library) for target in builder.build(recipes)]
+
+    @forking.held_off()
+    def available(self, device: object = None) -> Availability:
+        """Whether calls on a device will work: by default the current GPU, or the CPU if there is none.
+
+        Never raises. It is true if every variant is cached or can be built, and builds one if none is cached.
+        """
+        from jitops import devices
+        from jitops.loader import loading
+
+        try:
+            found = devices.named(device)
+            variants = itertools.islice(self._variants, limits.LIBRARIES_PER_COMMAND)
+            loading.prove_loadable((self._declaration.recipe(v, found.arch) for v in variants), found)
+        except Exception as error:
+            return Availability(False, str(error))
+        return Availability(True)
+
+    def __getitem__(self, export: str) -> Callable[..., Any]:
+        """An export by name, also one that is called like a method of Module."""
+        if not isinstance(export, str):
+            raise TypeError(f"an export's name is a string, not {export!r}")
+        return self._only_library().export(export)
+
+    def __getattr__(self, export: str) -> Callable[..., Any]:
+        if export.startswith("_"):
+            raise AttributeError(export)
+        if not self._library:
+            raise AttributeError(self._choice_needed())
+        function = self.__dict__[export] = self[export]
+        return function
+
+    def __deepcopy__(self, memo: object) -> "Module":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _module_of, (self._declaration, self._variants)
+
+    def __repr__(self) -> str:
+        return f"<jitops.Module {f'{self.name} {summary(self._variants)}'.strip()}>"
+
+    def _choose(self, choice: Mapping[str, object]) -> Variant:
+        macros = self._macros()
+        if choice.keys() != set(macros):
+            raise TypeError(f"a variant of {self.name} is chosen by {macros}, not by {list(choice)}")
+        chosen = tuple((macro, macro_text(choice[macro])) for macro in macros)
+        if chosen not in self._narrowed and chosen not in self._variants:
+            is_dtype = any(
+                isinstance(value, type) or type(value).__name__.lower().endswith("dtype")
+                for value in choice.values()
+            )
+            raise (TypeError if is_dtype else ValueError)(
+                f"{self.name} does not support {describe_variant(chosen)}. "
+                f"Its variants are {summary(self._variants)}"
+            )
+        return chosen
+
+    def _macros(self) -> list[str]:
+        return [macro for macro, _ in self._declaration.variants[0]]
+
+    def _choice_needed(self) -> str:
+        example = ", ".join(f"{macro}={value!r}" for macro, value in self._declaration.variants[0])
+        return f"module {self.name} has variants: choose one, as in .variant({example}), or call .build_all()"
+
+    def _only_library(self) -> Library:
+        if not self._library:
+            raise ValueError(self._choice_needed())
+        return self._library
+
+
+def _module_of(declaration: Declaration, variants: Sequence[Variant] | Mapping[Variant, object]) -> Module:
+    """Pickles name this function. Those of version 0.1 hold a mapping from the variants."""
+    module = object.__new__(Module)
+    module._adopt(declaration, list(variants) if isinstance(variants, Mapping) else variants)
+    return module
+
+
+def load_inline(name: str, source: str, *, language: str = "cu", **options: Any) -> Module:
+    """A Module of source text in "cu", "hip" or "cpp". `options` are Module's, and it is just as lazy."""
+    if not isinstance(source, str):
+        raise TypeError(f"source must be text, not {source!r}: declare a jitops.Module for files")
+    return Module(name, [Source(None, f"{name}.{language}", source.encode())], **options)
+
+
+def _declaring_file() -> str | None:
+    """The file whose import declares the module, perhaps through a helper; or else the one that called."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    imported = frame
+    while imported.f_back and imported.f_code.co_name != "<module>":
+        imported = imported.f_back
+    if imported.f_code.co_name == "<module>" and imported.f_globals.get("__name__") != "__main__":
+        frame = imported
+    path = frame.f_globals.get("__file__")
+    with contextlib.suppress(FileNotFoundError):  # the working directory
+        return os.path.abspath(path) if path and path.endswith(".py") else None
+    return None

@@ -1,0 +1,1 @@
+"""Exports as torch ops."""

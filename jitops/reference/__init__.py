@@ -1,1 +1,0 @@
-"""The shipped ops in plain torch, for `jitops check` and JITOPS_FALLBACK."""

@@ -1,0 +1,206 @@
+"""Attention as torch ops: compilation, graphs, streams, and problems that need a large GPU."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import jitops
+from jitops.families.attention import backward as attention_bwd
+from jitops.families.attention import forward as attention_fwd
+from jitops.families.attention.call import Call
+
+from support.attention import Case, Problem, each_kind_on_gpu, offsets_of, running_on
+from support.numerics import normal, replay_in_graph
+
+BF16 = torch.bfloat16
+
+
+def qkv_of(rows, device):
+    return normal(2, rows, 4, 32, dtype=BF16, device=device).requires_grad_()
+
+
+def test_opcheck(device):
+    q, k, v = (x.clone() for x in qkv_of(20, device).detach().split([2, 1, 1], 2))
+    offsets, bias = offsets_of([9, 11], device), torch.randn(1, 1, 20, 20, device=device)
+    packed = Call(q[0], k[0], v[0], offsets, offsets, bias=bias, scale=0.2)
+    for call in (Call(q, k, v, scale=0.2, right=0, deterministic=True), packed):
+        # This also makes scratch memory start alike in the calls that opcheck compares.
+        with running_on("portable"):
+            out, lse, scratch = attention_fwd.attention_forward(*call)
+            gradients = [torch.empty_like(x) for x in call[:3]]
+            leaves = [x.clone().requires_grad_() for x in call[:3]]
+            torch.library.opcheck(attention_fwd.attention_forward.overload, (*leaves, *call[3:]))
+            torch.library.opcheck(attention_fwd.attention_forward_out.overload, (out, lse, scratch, *call))
+            backward = (*gradients, None, out.clone(), None, out, lse, *call)
+            # The forward's check has traced it already, without comparing its unused scratch memory.
+            checks = "test_schema", "test_faketensor"
+            torch.library.opcheck(attention_bwd.attention_backward.overload, backward, test_utils=checks)
+
+
+def test_meta_tensors_give_shapes():
+    qkv = qkv_of(20, "cpu").detach().to("meta").requires_grad_()
+    out, lse = jitops.flash_attn_func(*qkv.split([2, 1, 1], 2), return_lse=True)
+    out.sum().backward()
+    assert out.is_meta and (out.shape, lse.shape, qkv.grad.shape) == ((2, 20, 2, 32), (2, 2, 20), qkv.shape)
+
+
+def test_a_gpus_autocast_does_not_widen_summed_gradients():
+    # torch.autocast would switch itself off where there is no GPU.
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with FakeTensorMode():
+            q, k = (torch.empty(1, 20, heads, 32, dtype=BF16, device="cuda") for heads in (4, 1))
+            out, lse = jitops.flash_attn_func(q, k, k, return_lse=True)
+            assert [x.dtype for x in jitops.flash_attn_backward(out, q, k, k, out, lse)] == [BF16] * 3
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+def test_an_upstream_gradient_with_no_memory(device):
+    qkv = qkv_of(20, device)
+    jitops.flash_attn_func(qkv, qkv, qkv).sgn().sum().backward()
+    assert not qkv.grad.any()
+
+
+def batch_and_packed(qkv, offsets, bias):
+    q, k, v = qkv.split([2, 1, 1], 2)
+    out, lse = jitops.flash_attn_func(q, k, v, causal=True, window_size=(9, 0), return_lse=True)
+    q, k, v = (x.flatten(0, 1) for x in (out, k, v))
+    longest = qkv.shape[1]
+    return jitops.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, bias=bias), lse
+
+
+@pytest.mark.parametrize(("backend", "dynamic"), [("aot_eager", False), ("inductor", True)])
+def test_compiled_training_step(device, backend, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(batch_and_packed, fullgraph=True, backend=backend, dynamic=dynamic)
+    for rows in (20, 37):
+        qkv, bias = qkv_of(rows, device), torch.randn(2 * rows, rows, device=device, requires_grad=True)
+        inputs = qkv, offsets_of([rows, rows - 3], device), bias
+        eager = batch_and_packed(*inputs)
+        with torch.compiler.set_stance("fail_on_recompile" if dynamic and rows > 20 else "default"):
+            traced = compiled(*inputs)
+        assert all(map(torch.equal, traced, eager))
+        upstream = [torch.randn_like(result) for result in eager]
+        for ours, expected in zip(
+            *(torch.autograd.grad(x, (qkv, bias), upstream) for x in (traced, eager)), strict=True
+        ):
+            # Inductor adds up the gradients of shared tensors with fewer roundings.
+            allowed = 2**-6 * expected.abs().max().item() if backend == "inductor" else 0
+            torch.testing.assert_close(ours, expected, rtol=0, atol=allowed)
+
+
+def test_compiled_calls_into_views_and_with_dropout(device):
+    def step(qkv, out, grad_qkv, offsets):
+        q, k, v = qkv.split([2, 1, 1], 1)
+        dq, dk, dv = (grad_qkv[:, heads] for heads in (slice(2), slice(2, 3), slice(3, 4)))
+        options = {"dropout_p": 0.5, "dropout_seed": torch.randint(2**62, (1,), device=qkv.device)}
+        _, lse = jitops.flash_attn_varlen_func(
+            q, k, v, offsets, offsets, 9, 9, out=out, return_lse=True, **options
+        )
+        jitops.flash_attn_varlen_backward(
+            q, q, k, v, out, lse, offsets, offsets, 9, 9, dq=dq, dk=dk, dv=dv, **options
+        )
+        return options, jitops.flash_attn_func(q[None], k[None], v[None], 0.5)
+
+    qkv, offsets = qkv_of(20, device).detach()[0], offsets_of([9, 8], device)
+    (q, k, v), out, grad_qkv = qkv.split([2, 1, 1], 1), torch.empty_like(qkv[:, :2]), torch.empty_like(qkv)
+    compiled = torch.compile(step, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    (_, first), (options, second) = (compiled(qkv, out, grad_qkv, offsets) for _ in range(2))
+    assert not torch.equal(first, second)
+    expected, lse = jitops.flash_attn_varlen_func(q, k, v, offsets, offsets, 9, 9, return_lse=True, **options)
+    gradients = jitops.flash_attn_varlen_backward(q, q, k, v, out, lse, offsets, offsets, 9, 9, **options)
+    assert torch.equal(out, expected) and torch.equal(grad_qkv, torch.cat(gradients, 1))
+
+
+@each_kind_on_gpu
+def test_a_chain_of_calls_in_a_graph_and_on_a_side_stream(device, kind):
+    qkv, offsets = normal(3, 900, 8, 128, dtype=BF16, device=device), offsets_of([300, 0, 500], device)
+    where, options = (offsets, offsets, 900, 900), {"causal": True, "deterministic": True}
+
+    def chain(pause=lambda: None):
+        q, k, v = qkv
+        for _ in range(4):
+            out, lse = jitops.flash_attn_varlen_func(q, k, v, *where, return_lse=True, **options)
+            pause()
+            q, k, v = jitops.flash_attn_varlen_backward(q, q, k, v, out, lse, *where, **options)
+            pause()
+            v = jitops.flash_attn_func(q[None], k[None], v[None], causal=True)[0]
+            pause()
+        return torch.stack([out, q, k, v])
+
+    with running_on(kind):
+        result, graph = replay_in_graph(chain)
+        for lengths in ([100, 600, 200], [7, 129, 300]):
+            qkv.normal_(), offsets.copy_(offsets_of(lengths, device))
+            graph.replay()
+            assert torch.equal(result, chain(torch.cuda.synchronize)) and bool(result.any())
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert torch.equal(result, chain())
+
+
+@pytest.mark.gpu
+def test_each_replay_draws_a_new_dropout_mask():
+    q = qkv_of(50, "cuda").detach()
+    out, graph = replay_in_graph(lambda: jitops.flash_attn_func(q, q, q, 0.5))
+    graph.replay()
+    first = out.clone()
+    graph.replay()
+    assert not torch.equal(first, out)
+
+
+def after_zeros(tensor, size, dim):
+    """The tensor at the end of one that has this size along a dimension."""
+    shape = [size if i == dim else own for i, own in enumerate(tensor.shape)]
+    whole = tensor.new_zeros(shape)
+    whole.narrow(dim, size - tensor.shape[dim], tensor.shape[dim]).copy_(tensor)
+    return whole
+
+
+def results_of(forward, inputs, grad_out):
+    leaves = [x.requires_grad_() for x in inputs]
+    out = forward(*leaves)
+    return {
+        "out": out.detach(),
+        **dict(zip(("dq", "dk", "dv"), torch.autograd.grad(out, leaves, grad_out), strict=True)),
+    }
+
+
+@each_kind_on_gpu
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("lengths", "heads"), [((1024, 64), (16, 2)), ((64, 1024), (16, 16))])
+def test_huge_element_counts(device, kind, packed, lengths, heads):
+    batch = 1030  # of 2^21 elements each
+    problem = Problem(Case([lengths], heads=heads, sizes=(128, 128)), device)
+    *inputs, grad_out = (
+        after_zeros(x, batch, 0) for x in (problem.q, problem.k, problem.v, problem.grad_out)
+    )
+    assert max(x.numel() for x in inputs) > 2**31
+    offsets = [offsets_of([length] * batch, device) for length in lengths]
+
+    def as_packed(*qkv):
+        out = jitops.flash_attn_varlen_func(*(x.flatten(0, 1) for x in qkv), *offsets, *lengths)
+        return out.view(grad_out.shape)
+
+    with running_on(kind):
+        results = results_of(as_packed if packed else jitops.flash_attn_func, inputs, grad_out)
+    problem.verify({name: values[-1:] for name, values in results.items()})
+    assert not any(values[:-1].any() for values in results.values())
+
+
+@each_kind_on_gpu
+def test_huge_length_in_linear_memory(device, kind):
+    tokens, checked = 128 * 1024, 64
+    problem = Problem(
+        Case([(checked, tokens)], heads=(2, 2), sizes=(128, 128), options={"causal": True}), device
+    )
+    q, grad_out = (after_zeros(x, tokens, 1) for x in (problem.q, problem.grad_out))
+    inputs = q, problem.k.detach(), problem.v.detach()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with running_on(kind):
+        results = results_of(lambda *qkv: jitops.flash_attn_func(*qkv, causal=True), inputs, grad_out)
+    # The output, three gradients, and scratch of about twice q's bytes. The scores would take 1,024 times.
+    assert torch.cuda.max_memory_allocated() - before < 6.2 * q.nbytes
+    problem.verify({**results, "out": results["out"][:, -checked:], "dq": results["dq"][:, -checked:]})
