@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # for editors alone: a family works without a line here
     from jitops.families.rmsnorm.api import *  # noqa: F403
     from jitops.families.rmsnorm.quantised import *  # noqa: F403
     from jitops.families.rope.api import *  # noqa: F403
+    from jitops.loader import table as table
     from jitops.pytorch import dtypes as dtypes
     from jitops.pytorch.op import op as op
 
@@ -43,6 +44,8 @@ def __getattr__(name: str) -> Any:
     with forking.held_off():
         if name in ("families", "ops") or moved.has(f"jitops.{name}"):
             return import_module(f"jitops.{name}")
+        if name == "table":
+            return import_module("jitops.loader.table")
         if name.startswith("_") or not (home := _homes().get(name)):
             raise AttributeError(f"module 'jitops' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(home), name)

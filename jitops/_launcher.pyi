@@ -12,6 +12,9 @@ def configure(
     export_array: Callable[[Any], Exported],
     device_of_managed: Callable[[int], int],
     unpickled_self: Callable[[Callable[..., Any], tuple[Any, ...]], object],
+    declined: type[Exception],
+    dynamo_name: str,
+    hook_setter_path: tuple[str, ...],
     /,
 ) -> None: ...
 def open_library(path: bytes, backend: str, driver: int, ordinal: int, synchronous: bool, /) -> object:
@@ -39,6 +42,7 @@ def configure_guard(
     probes: tuple[Callable[[], object], ...],
     is_grad_enabled: Callable[[], bool],
     forward_ad: dict[str, Any],
+    dual_level_name: str,
     /,
 ) -> None: ...
 def is_plain(required: int, /, *tensors: object) -> bool:

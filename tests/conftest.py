@@ -96,6 +96,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def shared_cache():
+    """For a project's process that only needs shipped ops, which other tests have probably built."""
+    return {"JITOPS_CACHE_DIR": os.environ["JITOPS_CACHE_DIR"]}
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A user's op in a folder of its own, with an empty cache."""

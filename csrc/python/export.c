@@ -243,6 +243,7 @@ static PyObject* run(const Export* export, const Binding* binding, const Argumen
   if (status != JITOPS_OK) {
     PyObject* exception = status == JITOPS_VALUE_ERROR  ? PyExc_ValueError
                           : status == JITOPS_TYPE_ERROR ? PyExc_TypeError
+                          : status == JITOPS_DECLINED   ? hooks.declined
                                                         : hooks.error;
     return PyErr_Format(exception, "%U: %s", export->label, call.abi.message);
   }

@@ -12,13 +12,12 @@ static struct {
 } torch;
 
 PyObject* configure_guard(PyObject* module, PyObject* arguments) {
-  if (!PyArg_ParseTuple(arguments, "OOO!OO!", &torch.tensor_type, &torch.parameter_type, &PyTuple_Type,
-                        &torch.probes, &torch.is_grad_enabled, &PyDict_Type, &torch.forward_ad))
+  if (!PyArg_ParseTuple(arguments, "OOO!OO!U", &torch.tensor_type, &torch.parameter_type, &PyTuple_Type,
+                        &torch.probes, &torch.is_grad_enabled, &PyDict_Type, &torch.forward_ad,
+                        &torch.dual_level_name))
     return NULL;
   Py_INCREF(arguments);  // keeps them all
-  if (!(torch.dual_level_name = PyUnicode_InternFromString("_current_level")) ||
-      !(torch.requires_grad_name = PyUnicode_InternFromString("requires_grad")))
-    return NULL;
+  if (!(torch.requires_grad_name = PyUnicode_InternFromString("requires_grad"))) return NULL;
   Py_RETURN_NONE;
 }
 

@@ -17,6 +17,9 @@ extern struct Hooks {
   PyObject* export_array;       // jitops.arrays.export, for types without the exchange API
   PyObject* device_of_managed;  // jitops.devices.of_managed_memory
   PyObject* unpickled_self;     // what an export's __self__ is pickled as
+  PyObject* declined;           // the ValueError of an export that leaves a call to another library
+  PyObject* dynamo_name;        // these two are described in jitops/base/torch_private.py
+  PyObject* hook_setter_path;
 } hooks;
 
 enum { MAX_FILLED_STRIDES = 8 };

@@ -5,19 +5,17 @@
 
 // Dynamo's function that swaps this thread's frame hook. Null until Dynamo is imported, or on an exception.
 static PyObject* hook_setter(void) {
-  static PyObject *setter, *dynamo_name;
+  static PyObject* setter;
   if (setter) return setter;
-  if (!dynamo_name && !(dynamo_name = PyUnicode_InternFromString("torch._dynamo"))) return NULL;
-  PyObject* dynamo = PyDict_GetItem(PyImport_GetModuleDict(), dynamo_name);
+  PyObject* dynamo = PyDict_GetItem(PyImport_GetModuleDict(), hooks.dynamo_name);
   if (!dynamo || dynamo == Py_None) return NULL;
-  // By attributes, since torch 2.4 cannot import its extension's submodules.
-  const char* const path[] = {"_dynamo", "eval_frame", "set_eval_frame"};
-  PyObject* found = PyImport_ImportModule("torch._C");
-  for (int i = 0; i < 3 && found; ++i) {
+  PyObject* found = PyImport_ImportModule("torch");
+  for (Py_ssize_t i = 0; i < PyTuple_Size(hooks.hook_setter_path) && found; ++i) {
     PyObject* parent = found;
-    found = PyObject_GetAttrString(parent, path[i]);
+    found = PyObject_GetAttr(parent, PyTuple_GetItem(hooks.hook_setter_path, i));
     Py_DECREF(parent);
   }
+  if (!found && PyErr_ExceptionMatches(PyExc_AttributeError)) PyErr_Clear();
   return setter = found;
 }
 

@@ -25,10 +25,14 @@ class NoCompilerError(NotBuiltError, ToolchainError):
     """No cache holds the library, and there is no compiler to build it: either is the cure."""
 
 
+class Declined(ValueError):
+    """An export does not serve these arguments. A table then tries its next row."""
+
+
 class UnusableTensorError(ValueError):
     """An array's memory is absent, or does not hold its values."""
 
 
 # The path that users know, for tracebacks and pickles.
-for _error in (Error, *Error.__subclasses__(), NoCompilerError, UnusableTensorError):
+for _error in (Error, *Error.__subclasses__(), NoCompilerError, Declined, UnusableTensorError):
     _error.__module__ = "jitops.errors"

@@ -9,6 +9,7 @@ import warnings
 from functools import cache
 from importlib import import_module, util
 
+from jitops.base import torch_private
 from jitops.base.errors import Error
 
 
@@ -54,7 +55,7 @@ def major_version(runtime: ctypes.CDLL) -> int:
 
 def torch_stream(ordinal: int) -> int:
     """What torch.cuda.current_stream() wraps. Some ROCm builds' DLPack exchange API gives another stream."""
-    return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal))
+    return torch_private.raw_stream(ordinal)
 
 
 def _mapped() -> list[str]:
@@ -81,8 +82,8 @@ def _address(library: ctypes.CDLL) -> int | None:
 
 
 def _torchs_choice(mapped: list[str]) -> str:
-    if extension := sys.modules.get("torch._C"):
-        linked = _address(ctypes.CDLL(extension.__file__))
+    if extension := torch_private.extension_file():
+        linked = _address(ctypes.CDLL(extension))
         return next((path for path in mapped if _address(ctypes.CDLL(path)) == linked), mapped[0])
     return mapped[0]
 

@@ -21,8 +21,8 @@ def export(array: Any) -> Exported:
     if torch and isinstance(array, torch.Tensor):
         stream = torch.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
         if code := _FP8_CODES.get(str(array.dtype)):
-            return torch._C._to_dlpack(array.detach().view(torch.uint8)), stream, 0, code
-        return torch._C._to_dlpack(array.detach()), stream, 0, -1
+            return torch.to_dlpack(array.detach().view(torch.uint8)), stream, 0, code
+        return torch.to_dlpack(array.detach()), stream, 0, -1
     if cupy and isinstance(array, cupy.ndarray):
         with array.device:
             # The op runs on CuPy's own stream, so -1 asks for no synchronisation.

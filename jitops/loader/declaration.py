@@ -165,6 +165,12 @@ class Declaration:
         lists = (self.supported, [selector for selector, _ in self.sources])
         return all(any(_selects(selector, arch) for selector in selectors) for selectors in lists)
 
+    def takes(self, macro: str, value: str) -> bool:
+        """Whether some variant has that value."""
+        if isinstance(self.variants, Product):
+            return value in self.variants.axes[macro]
+        return any((macro, value) in variant for variant in self.variants)
+
     def recipe(self, variant: Variant, arch: str) -> Recipe:
         if not self.supports(arch):
             selectors = [s for s, _ in self.sources] if "all" in self.supported else self.supported

@@ -1,6 +1,5 @@
 """One variant of a module: its exports, and the library that backs them on each device."""
 
-import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -55,7 +54,7 @@ class Library:
         from jitops.loader.native import launcher
 
         label = f"{self._declaration.name}.{name}"
-        resolve = partial(_untraced, self._resolve, name, stub, has_fallback)
+        resolve = partial(self._resolve, name, stub, has_fallback)
         again = (_export_again, (self._declaration, self._variant, name, stub, has_fallback))
         return launcher.make_export(label, name, stub.parameter_names if stub else (), resolve, again)
 
@@ -119,13 +118,6 @@ def _export_again(
     declaration: Declaration, variant: Variant, name: str, stub: Stub | None, has_fallback: bool
 ) -> Callable[..., Any]:
     return Library(declaration, variant).export(name, stub, has_fallback=has_fallback)
-
-
-def _untraced(function: Callable[..., Binding], *arguments: object) -> Binding:
-    # After a graph break torch.compile tries every frame that runs, the loader's included.
-    if dynamo := sys.modules.get("torch._dynamo"):
-        function = dynamo.disable(function)
-    return function(*arguments)
 
 
 def _spell(signature: str) -> str:

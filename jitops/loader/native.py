@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitops import devices
-from jitops.base import errors
+from jitops.base import errors, torch_private
 from jitops.loader import arrays
 
 try:
@@ -33,6 +33,9 @@ launcher.configure(
     arrays.export,
     devices.of_managed_memory,
     _UnpickledSelf,
+    errors.Declined,
+    torch_private.DYNAMO,
+    torch_private.SET_FRAME_HOOK,
 )
 
 __all__ = ["launcher"]

@@ -7,18 +7,27 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from jitops.base import torch_private
+from jitops.base.torch_private import Overload
 from jitops.pytorch.stubs import StubSignature
 
 
 class Autograd:
-    overload: torch._ops.OpOverload  # set once the op is defined
-
     def __init__(self, signature: StubSignature) -> None:
         self._signature = signature
         self._backward: Callable[..., Any] | None = None
-        self._setup_context: Callable[..., None] | None = None
+        self.setup_context: Callable[..., None] | None = None
         self.is_possible = signature.result_count > 0 and not signature.mutated
-        self._record = self.recording(self._below_autograd)
+        self._recorder = cache(lambda: self.function(self._forward))  # on first use, since it slows an import
+
+    def implement(self, library: torch.library.Library, overload: Overload) -> None:
+        self._overload = overload
+        if torch_private.below_autograd():
+            library.impl(overload, self.kernel, "Autograd")
+        elif self.is_possible:
+            torch.library.register_autograd(
+                overload, self._differentiate, setup_context=self._save, lib=library
+            )
 
     def register(
         self, backward: Callable[..., Any], *, setup_context: Callable[..., None] | None = None
@@ -27,7 +36,7 @@ class Autograd:
             raise TypeError(
                 f"{self._signature.name} can have no backward: it must return tensors, and mutate none"
             )
-        self._backward, self._setup_context = backward, setup_context
+        self._backward, self.setup_context = backward, setup_context
 
     def kernel(self, *arguments: Any) -> Any:
         signature = self._signature
@@ -45,34 +54,30 @@ class Autograd:
                 f"the op {signature.name} has no backward, but its {name} requires grad: "
                 "call it under torch.no_grad(), or detach that tensor"
             )
-        if torch._C._are_functorch_transforms_active():
+        if torch_private.is_under_torch_func():
             raise NotImplementedError(
                 f"{signature.name} is differentiable by torch.autograd, but not under torch.func"
             )
-        return (self._record if self.is_possible else self._below_autograd)(*arguments)
+        return (self._recorder().apply if self.is_possible else self._below_autograd)(*arguments)
+
+    def function(self, forward: Callable[..., Any]) -> type[torch.autograd.Function]:
+        """With the op's backward. `forward` takes the context first, and must call setup_context."""
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(self._differentiate)}
+        return type(self._signature.name, (torch.autograd.Function,), methods)
 
     def _below_autograd(self, *arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.overload(*arguments)
+        with (torch_private.below_autograd() or torch.no_grad)():
+            return self._overload(*arguments)
 
-    def recording(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        """`compute`, with the op's backward in the graph."""
-        function = cache(lambda: self._function(compute))  # made on first use, since that slows an import
-        return lambda *arguments: function().apply(*arguments)
+    def _forward(self, context: Any, *arguments: Any) -> Any:
+        self._save(context, arguments, results := self._below_autograd(*arguments))
+        return results
 
-    def _function(self, compute: Callable[..., Any]) -> type[torch.autograd.Function]:
-        def forward(context: Any, *arguments: Any) -> Any:
-            results = compute(*arguments)
-            if self._setup_context:
-                self._setup_context(context, arguments, results)
-            return results
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        if self.setup_context:
+            self.setup_context(ctx, inputs, output)
 
-        def backward(context: Any, *gradients: torch.Tensor) -> Any:
-            if self._backward is None:
-                raise NotImplementedError(
-                    f"{self._signature.name} has no backward: see its register_autograd()"
-                )
-            return self._backward(context, *gradients)
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        return type(self._signature.name, (torch.autograd.Function,), methods)
+    def _differentiate(self, context: Any, *gradients: torch.Tensor) -> Any:
+        if self._backward is None:
+            raise NotImplementedError(f"{self._signature.name} has no backward: see its register_autograd()")
+        return self._backward(context, *gradients)

@@ -5,16 +5,19 @@ It is compiled once per op, so that it has the stub's own parameters and default
 """
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from jitops.base.errors import UnusableTensorError  # noqa: F401  (used in _TEMPLATE)
+from jitops.base import torch_private
+from jitops.base.errors import Declined, UnusableTensorError  # noqa: F401  (used in _TEMPLATE)
+from jitops.base.torch_private import Overload
 from jitops.loader.library import GivenUp  # noqa: F401  (used in _TEMPLATE)
 from jitops.loader.native import launcher
 from jitops.pytorch.autograd import Autograd
+from jitops.pytorch.choosing import Exports
 from jitops.pytorch.stubs import StubSignature
 
 Function = Callable[..., Any]
@@ -22,19 +25,15 @@ Function = Callable[..., Any]
 launcher.configure_guard(
     torch.Tensor,
     torch.nn.Parameter,
-    (
-        torch._C._is_torch_function_mode_enabled,
-        torch._C._len_torch_dispatch_stack,
-        torch._C._are_functorch_transforms_active,
-        torch._C._is_tracing,
-    ),
+    torch_private.mode_probes(),
     torch.is_grad_enabled,
     vars(forward_ad),
+    torch_private.DUAL_LEVEL,
 )
 _is_compiling, _is_plain = torch.compiler.is_dynamo_compiling, launcher.is_plain
 _is_plain_but_for_grad = launcher.is_plain_but_for_grad
-_AUTOGRAD = torch._C._dispatch_key_parse("AutogradFunctionality")
-_AUTOCASTS = ("AutocastCPU", "AutocastCUDA")
+_autograd_comes_first = torch_private.autograd_comes_first()
+_increment_versions = torch_private.version_incrementer()
 
 _SCALAR_TYPES: dict[type, tuple[type, ...]] = {
     bool: (numbers.Integral, torch.SymBool),
@@ -44,22 +43,37 @@ _SCALAR_TYPES: dict[type, tuple[type, ...]] = {
 
 # Its own names start with two underscores, to stay clear of the stub's parameters.
 _TEMPLATE = """
-def enclose(__signature, __record, __stub, __variant, __exports, __fallback):
-    __overload = None
+def enclose(__signature, __stub, __exports, __chooser, __autograd):
+    __overload = __record = None
 
     def __dispatch_to(overload):
         nonlocal __overload
         __overload = overload
 
     def __run({arguments}):
-        __export = __exports[{variant}]
+        __key = {key}
+        __export = __exports[__key]
         {results} = __stub({arguments})
         try:
             __scalar = __export({export_arguments})
-        except GivenUp:
-            __scalar = _without_grad(__fallback, {export_arguments})
+        except (GivenUp, Declined) as __error:
+            __scalar = __exports.recover(__error, __key, {export_arguments})
         {after}
         return {returned}
+
+    def __forward(__context, {arguments}):
+        try:
+            __results = __run({arguments})
+        except UnusableTensorError:
+            __results = _dispatch(__overload, __signature, {arguments})
+        if __autograd.setup_context:
+            __autograd.setup_context(__context, {inputs}, __results)
+        return __results
+
+    def __start_recording():
+        nonlocal __record
+        __record = torch_private.bare_apply(__autograd.function(__forward))
+        return __record
 
     def {name}({arguments}):
         if _is_compiling():
@@ -69,8 +83,8 @@ def enclose(__signature, __record, __stub, __variant, __exports, __fallback):
                 return __run({arguments})
             except UnusableTensorError:
                 pass
-        elif __record and _is_plain_but_for_grad({guarded}) and _autograd_comes_first(__overload):
-            return __record({arguments})
+        elif {is_differentiable} and _is_plain_but_for_grad({guarded}) and _autograd_comes_first(__overload):
+            return (__record or __start_recording())({arguments})
         return _dispatch(__overload, __signature, {arguments})
 
     return {name}, __run, __dispatch_to
@@ -80,11 +94,9 @@ def enclose(__signature, __record, __stub, __variant, __exports, __fallback):
 def compile_entry(
     stub: Function,
     signature: StubSignature,
-    variant: Function | None,
-    exports: Mapping[object, Function],
-    fallback: Function | None,
+    exports: Exports,
     autograd: Autograd,
-) -> tuple[Function, Function, Callable[[torch._ops.OpOverload], None]]:
+) -> tuple[Function, Function, Callable[[Overload], None]]:
     """The function for users, the kernel that it or the dispatcher runs, and the way to give it its op."""
     names, arguments = signature.names, ", ".join(signature.names)
     results = [f"__result{index}" for index in range(signature.result_count)]
@@ -92,7 +104,9 @@ def compile_entry(
     source = _TEMPLATE.format(
         name=stub.__name__,
         arguments=arguments,
-        variant=f"__variant({arguments})" if variant else None,
+        inputs=f"({''.join(f'{name}, ' for name in names)})",
+        key=exports.key_source,
+        is_differentiable=autograd.is_possible,
         results=", ".join(results) or "__nothing",
         export_arguments=", ".join([*results, *names]),
         after=f"_mark_written({', '.join(names[i] for i in signature.mutated)})" if signature.mutated else "",
@@ -102,30 +116,11 @@ def compile_entry(
     # torch.compile looks a function's globals up in its module, so they must be this module's own.
     defined: dict[str, Any] = {}
     exec(compile(source, f"<jitops.op {stub.__name__}>", "exec"), globals(), defined)
-    # Autograd calls the entry again with grad mode off, and that call is plain.
-    record = autograd.recording(lambda *arguments: entry(*arguments)) if autograd.is_possible else None
-    entry: Function
-    entry, run, dispatch_to = defined["enclose"](signature, record, stub, variant, exports, fallback)
+    entry, run, dispatch_to = defined["enclose"](signature, stub, exports, exports.chooser, autograd)
     # Not functools.wraps: whoever follows __wrapped__ would call the stub, which computes nothing.
     for attribute in ("__defaults__", "__module__", "__qualname__", "__doc__", "__annotations__"):
         setattr(entry, attribute, getattr(stub, attribute))
     return entry, run, dispatch_to
-
-
-def _autograd_comes_first(overload: torch._ops.OpOverload) -> bool:
-    """Whether the dispatcher would go straight to the op's autograd kernel."""
-    # Inference mode and the inside of another op's kernel exclude autograd, whatever grad mode says.
-    if torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
-        return False
-    return not (
-        torch._C._is_any_autocast_enabled()
-        and any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in _AUTOCASTS)
-    )
-
-
-def _without_grad(function: Function, *arguments: Any) -> Any:
-    with torch.no_grad():
-        return function(*arguments)
 
 
 def _mark_written(*tensors: torch.Tensor | None) -> None:
@@ -133,16 +128,7 @@ def _mark_written(*tensors: torch.Tensor | None) -> None:
     _increment_versions([tensor for tensor in tensors if tensor is not None])
 
 
-def _increment_one_by_one(tensors: list[Any]) -> None:
-    for tensor in tensors:
-        if not tensor.is_inference():
-            torch._C._increment_version(tensor)
-
-
-_increment_versions = torch._C._increment_version if torch.__version__ >= "2.5" else _increment_one_by_one
-
-
-def _dispatch(overload: torch._ops.OpOverload, signature: StubSignature, *arguments: Any) -> Any:
+def _dispatch(overload: Overload, signature: StubSignature, *arguments: Any) -> Any:
     """The dispatcher's own errors for these cases are of the wrong class, or are internal assertions."""
     for index in signature.tensors:
         name, tensor = signature.names[index], arguments[index]

@@ -11,7 +11,8 @@ from typing import cast
 
 import torch
 
-Overload = torch._ops.OpOverload
+from jitops.base.torch_private import Overload
+
 # Gives a declaration's kernels to an op, which that declaration calls from then on.
 Implement = Callable[[torch.library.Library, Overload], None]
 

@@ -48,7 +48,7 @@ enum {
 };
 
 // Each status names the Python exception that it becomes.
-enum { JITOPS_OK, JITOPS_VALUE_ERROR, JITOPS_TYPE_ERROR, JITOPS_LAUNCH_ERROR, JITOPS_ERROR };
+enum { JITOPS_OK, JITOPS_VALUE_ERROR, JITOPS_TYPE_ERROR, JITOPS_LAUNCH_ERROR, JITOPS_ERROR, JITOPS_DECLINED };
 
 typedef struct {
   uint32_t grid[3];

@@ -9,6 +9,8 @@
 #define JITOPS_CHECK(condition, ...) JITOPS_DETAIL_REQUIRE(JITOPS_VALUE_ERROR, condition, __VA_ARGS__)
 // The same, raising TypeError.
 #define JITOPS_CHECK_TYPE(condition, ...) JITOPS_DETAIL_REQUIRE(JITOPS_TYPE_ERROR, condition, __VA_ARGS__)
+// The same, but where a table chose this library, its next row takes the call. Decline before any launch.
+#define JITOPS_DECLINE_UNLESS(condition, ...) JITOPS_DETAIL_REQUIRE(JITOPS_DECLINED, condition, __VA_ARGS__)
 
 #define JITOPS_DETAIL_REQUIRE(status, condition, ...)                                   \
   do {                                                                                  \

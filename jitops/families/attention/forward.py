@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitops.base import torch_private
 from jitops.families.attention import backward as attention_bwd
 from jitops.families.attention import reference
 from jitops.families.attention.call import Call, shortened_offset_words
@@ -112,7 +113,7 @@ def _backward(
         raise NotImplementedError("attention has no second derivative: create_graph must be False")
     out, lse, *tensors = context.saved_tensors
     # The dispatcher would turn the latter, which sgn's backward gives, into zeros with a last stride of 0.
-    if grad_out is None or (not torch.compiler.is_compiling() and grad_out._is_zerotensor()):
+    if grad_out is None or (not torch.compiler.is_compiling() and torch_private.is_zero_tensor(grad_out)):
         grad_out = torch.zeros_like(out)
     *grad_qkv, grad_bias = attention_bwd.gradients(
         Call(*tensors, *context.options),

@@ -4,20 +4,18 @@ from torch import Tensor
 
 from jitops.families.gdr import reference
 from jitops.families.gdr.modules import kernels
+from jitops.loader.table import Table, Value
 from jitops.pytorch.arguments import given
 from jitops.pytorch.op import op
 
 __all__ = ["fused_split_gdr_update"]
 
-_HEAD_DIM_POSITION = 11
-
 
 @op(
-    kernels,
+    Table({"HEAD_DIM": Value("head_dim")}, [kernels]),
     name="fused_split_gdr_update",
     export="fused_split_gdr_update",
     mutates=("initial_state_source", "output"),
-    variant=lambda *arguments: arguments[_HEAD_DIM_POSITION],
     fallback=reference.fused_split_gdr_update,
 )
 def fused_split_gdr_update_out(

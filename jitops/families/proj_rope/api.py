@@ -1,11 +1,11 @@
 """The Q up-projection of DeepSeek-style attention: a product, RoPE, and MXFP8 along rows and columns."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from jitops.base import torch_private
 from jitops.families.proj_rope import reference
 from jitops.families.proj_rope.modules import ROUNDINGS, epilogue_kernels, hopper_kernels
 from jitops.families.proj_rope.mxfp8 import CODE_DTYPE, check_scales
@@ -13,6 +13,7 @@ from jitops.families.proj_rope.mxfp8 import dequantize_mxfp8 as dequantize_mxfp8
 from jitops.families.proj_rope.mxfp8 import quantize_mxfp8 as quantize_mxfp8
 from jitops.families.proj_rope.reference import HEAD_DIM, ROTATED
 from jitops.families.proj_rope.reference_mxfp8 import BLOCK
+from jitops.loader.table import Table, Value
 from jitops.pytorch.arguments import given
 from jitops.pytorch.op import op
 
@@ -20,6 +21,8 @@ __all__ = ["gemm_proj_rope_mxfp8", "rope_mxfp8"]
 
 _TOKEN_MULTIPLE = 128
 _BF16_DEPTH_MULTIPLE = 8  # rows of 16 bytes
+_FACTS = {"ROUNDING": Value("rounding", ROUNDINGS)}
+_FUSED = Table(_FACTS, [hopper_kernels])
 
 
 def _by_position_or_name(result: Any, key: Any) -> Any:
@@ -81,11 +84,7 @@ def _epilogue_in_torch(*arguments: Any) -> None:
     _fill(outputs, [*results, post_rope])
 
 
-def _variant_of(kind: str) -> Callable[..., tuple[str, str]]:
-    return lambda *arguments: (kind, ROUNDINGS[arguments[-1]])
-
-
-@op(epilogue_kernels, name="rope_mxfp8", variant=_variant_of("portable"), fallback=_epilogue_in_torch)
+@op(Table(_FACTS, [epilogue_kernels]), name="rope_mxfp8", fallback=_epilogue_in_torch)
 def epilogue(
     post_gemm: Tensor, cos: Tensor, sin: Tensor, intermediates: bool, rounding: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -102,7 +101,7 @@ def _project_in_torch(*arguments: Any) -> None:
     _fill(outputs, list(results))
 
 
-@op(hopper_kernels, name="gemm_proj_rope_mxfp8", variant=_variant_of("hopper"), fallback=_project_in_torch)
+@op(_FUSED, name="gemm_proj_rope_mxfp8", fallback=_project_in_torch)
 def project(
     x: Tensor, w: Tensor, cos: Tensor, sin: Tensor, w_out_in: bool, intermediates: bool, rounding: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -168,11 +167,9 @@ def _check_product(
         _check_tensor("w_scale", w_scale, torch.uint8, layout.replace("K", "K / 32"), x.device)
 
 
+@torch_private.constant_when_compiled
 def _is_hopper(device: torch.device) -> bool:
-    # ROCm gives gfx90a the same capability.
-    return (
-        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
-    )
+    return device.type == "cuda" and bool(_FUSED.rows_on(device))
 
 
 def _after_product(

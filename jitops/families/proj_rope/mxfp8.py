@@ -6,6 +6,7 @@ from torch import Tensor
 from jitops.families.proj_rope import reference_mxfp8 as reference
 from jitops.families.proj_rope.modules import mxfp8_kernels
 from jitops.families.proj_rope.reference_mxfp8 import BLOCK
+from jitops.loader.table import Dtype, Table, Value
 from jitops.pytorch.arguments import FLOATS, check_float_dtype, given, integer
 from jitops.pytorch.op import op
 
@@ -41,9 +42,8 @@ def _quantize_in_torch(codes: Tensor, scales: Tensor, input: Tensor, dim: int) -
 
 
 @op(
-    mxfp8_kernels,
+    Table({"DTYPE": Dtype("input")}, [mxfp8_kernels]),
     name="quantize_mxfp8",
-    variant=lambda input, dim: input.dtype,
     fallback=_quantize_in_torch,
 )
 def quantize(input: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -56,13 +56,12 @@ def _dequantize_in_torch(values: Tensor, codes: Tensor, scales: Tensor, dim: int
 
 
 @op(
-    mxfp8_kernels,
+    Table({"DTYPE": Value("dtype", FLOATS)}, [mxfp8_kernels]),
     name="dequantize_mxfp8",
-    variant=lambda codes, scales, dim, dtype: FLOATS[dtype],
     fallback=_dequantize_in_torch,
 )
 def dequantize(codes: Tensor, scales: Tensor, dim: int, dtype: int) -> Tensor:
-    """An op takes no dtype, so `dtype` is an index into FLOATS."""
+    """`dtype` is an index into FLOATS, as saved graphs hold it."""
     return codes.new_empty(codes.shape, dtype=FLOATS[dtype])
 
 

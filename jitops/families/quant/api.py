@@ -9,6 +9,7 @@ from torch import Tensor
 
 from jitops.families.quant import reference
 from jitops.families.quant.modules import kernels
+from jitops.loader.table import Dtype, Table
 from jitops.pytorch.arguments import integer, width_of
 from jitops.pytorch.dtypes import fp8_dtype
 from jitops.pytorch.op import op
@@ -39,14 +40,12 @@ class QuantType(enum.Enum):
     per_128x128 = 5
 
 
-def _dtypes(out: Tensor, input: Tensor, *_: object) -> tuple[torch.dtype, torch.dtype]:
-    return input.dtype, out.dtype
+_TABLE = Table({"DTYPE": Dtype("input"), "CODE": Dtype("out")}, [kernels])
 
 
 @op(
-    kernels,
+    _TABLE,
     mutates=["out"],
-    variant=_dtypes,
     fallback=reference.static_per_tensor_quant,
 )
 def static_per_tensor_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
@@ -54,9 +53,8 @@ def static_per_tensor_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
 
 
 @op(
-    kernels,
+    _TABLE,
     mutates=["out", "scale"],
-    variant=_dtypes,
     fallback=reference.dynamic_per_tensor_quant,
 )
 def dynamic_per_tensor_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
@@ -64,9 +62,8 @@ def dynamic_per_tensor_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
 
 
 @op(
-    kernels,
+    _TABLE,
     mutates=["out", "scales"],
-    variant=_dtypes,
     fallback=reference.dynamic_quant,
 )
 def dynamic_quant(

@@ -1,7 +1,6 @@
 """RMSNorm, alone or after a residual add."""
 
 import math
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -10,30 +9,23 @@ from torch import Tensor
 
 from jitops.families.rmsnorm import PUBLIC, reference
 from jitops.families.rmsnorm.modules import kernels, mixed_kernels
-from jitops.loader.module import Module
-from jitops.pytorch.arguments import check_float_dtype
+from jitops.loader.table import Dtype, Row, Table
 from jitops.pytorch.op import op
 
 __all__ = ["rms_norm", "rmsnorm2d_fwd", "rmsnorm2d_fwd_with_add"]
 
 
-@cache
-def _mixed(rows: torch.dtype, weight: torch.dtype) -> Module:
-    check_float_dtype("input", rows)
-    check_float_dtype("weight", weight)
-    return mixed_kernels.variant(DTYPE=rows, WEIGHT=weight)
-
-
-def _variant(input: Tensor, weight: Tensor, epsilon: float, sensitive: int) -> torch.dtype | Module:
-    dtype = input.dtype
-    return dtype if weight.dtype is dtype else _mixed(dtype, weight.dtype)
+_TABLE = Table(
+    {"DTYPE": Dtype("input"), "WEIGHT": Dtype("weight")},
+    [Row(kernels, same=("DTYPE", "WEIGHT")), mixed_kernels],
+)
 
 
 def _rms_norm_in_torch(out: Tensor, input: Tensor, weight: Tensor, epsilon: float, sensitive: int) -> None:
     out.copy_(reference.rms_norm(input, weight, epsilon, sensitive))
 
 
-@op(kernels, variant=_variant, fallback=_rms_norm_in_torch)
+@op(_TABLE, fallback=_rms_norm_in_torch)
 def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int = 0) -> Tensor:
     """input * rsqrt(mean(input², last dimension) + epsilon) * weight, computed in fp32 and rounded once.
 
@@ -53,8 +45,7 @@ def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, partials: Tensor
 
 # In the forward's library, so that under JITOPS_FALLBACK it takes the path that the forward took.
 @op(
-    kernels,
-    variant=lambda grad_out, input, weight, epsilon, sensitive: _variant(input, weight, epsilon, sensitive),
+    _TABLE,
     fallback=_backward_in_torch,
 )
 def rms_norm_backward(
@@ -90,18 +81,9 @@ rms_norm.register_autograd(_backward, setup_context=_save_for_backward)
 rmsnorm2d_fwd = rms_norm
 
 
-def _variant_with_add(
-    out: Tensor, input: Tensor, residual_in: Tensor, residual_out: Tensor, weight: Tensor, *_: object
-) -> torch.dtype | Module:
-    # Not through _variant: a decode step would notice the call.
-    dtype = input.dtype
-    return dtype if weight.dtype is dtype else _mixed(dtype, weight.dtype)
-
-
 @op(
-    kernels,
+    _TABLE,
     mutates=("out", "residual_out"),
-    variant=_variant_with_add,
     fallback=reference.rmsnorm2d_fwd_with_add,
 )
 def rmsnorm2d_fwd_with_add(

@@ -28,7 +28,6 @@ def _quantising(variants: Variants) -> Module:
 kernels = _plain({"DTYPE": FLOAT_DTYPES})
 mixed_kernels = _plain([{"DTYPE": rows, "WEIGHT": weight} for rows, weight in permutations(FLOAT_DTYPES, 2)])
 quantising_kernels = _quantising({"DTYPE": FLOAT_DTYPES, "CODE": CODE_DTYPES})
-# The rarer mixes widen their weight first, which spares twelve libraries.
 mixed_quantising_kernels = _quantising(
     {"DTYPE": ["bfloat16", "float16"], "CODE": CODE_DTYPES, "WEIGHT": ["float32"]}
 )

@@ -1,9 +1,5 @@
 """RMSNorm, alone or after a residual add, fused with quantisation of its unrounded result."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,8 +7,8 @@ from jitops.families.quant.api import group_count
 from jitops.families.rmsnorm import reference
 from jitops.families.rmsnorm.api import rms_norm
 from jitops.families.rmsnorm.modules import mixed_quantising_kernels, quantising_kernels
-from jitops.loader.module import Module
-from jitops.pytorch.arguments import check_float_dtype, width_of
+from jitops.loader.table import Dtype, Row, Table
+from jitops.pytorch.arguments import width_of
 from jitops.pytorch.dtypes import fp8_dtype
 from jitops.pytorch.op import op
 
@@ -22,34 +18,12 @@ __all__ = [
     "rmsnorm2d_fwd_with_dynamicquant",
 ]
 
-_WEIGHT_POSITION = 6
-
-
-@torch.no_grad()
-def _with_widened_weight(*arguments: Any) -> None:
-    weight, *options = arguments[_WEIGHT_POSITION:]
-    widened: tuple[Any, ...] = (*arguments[:_WEIGHT_POSITION], weight.float(), *options)
-    norm_quant(*widened)
-
-
-@cache
-def _mixed(rows: torch.dtype, code: torch.dtype, weight: torch.dtype) -> Module | Callable[..., None]:
-    check_float_dtype("input", rows)
-    check_float_dtype("weight", weight)
-    if weight is not torch.float32:
-        return _with_widened_weight
-    return mixed_quantising_kernels.variant(DTYPE=rows, CODE=code, WEIGHT=weight)
-
-
-def _variant(*arguments: Any) -> object:
-    code, rows, weight = arguments[0].dtype, arguments[3].dtype, arguments[_WEIGHT_POSITION].dtype
-    return (rows, code) if weight is rows else _mixed(rows, code, weight)
+_FACTS = {"DTYPE": Dtype("input"), "CODE": Dtype("out"), "WEIGHT": Dtype("weight")}
 
 
 @op(
-    quantising_kernels,
+    Table(_FACTS, [Row(quantising_kernels, same=("DTYPE", "WEIGHT")), mixed_quantising_kernels]),
     mutates=["out", "yscale", "unquantised", "residual_out"],
-    variant=_variant,
     fallback=reference.norm_quant,
 )
 def norm_quant(
@@ -66,6 +40,12 @@ def norm_quant(
     shuffle_scale: bool,
 ) -> None:
     """The op behind every entry point here."""
+
+
+def _for_kernels(weight: Tensor, input: Tensor) -> Tensor:
+    """They take the rows' dtype or float32. Widening the rarer weights spares twelve libraries."""
+    is_narrow = isinstance(weight, Tensor) and weight.dtype in (torch.bfloat16, torch.float16)
+    return weight.float() if is_narrow and weight.dtype is not getattr(input, "dtype", None) else weight
 
 
 def rmsnorm2d_fwd_with_dynamicquant(
@@ -86,7 +66,7 @@ def rmsnorm2d_fwd_with_dynamicquant(
         input,
         None,
         None,
-        weight,
+        _for_kernels(weight, input),
         epsilon,
         use_model_sensitive_rmsnorm,
         group_size,
@@ -108,7 +88,7 @@ def rmsnorm2d_fwd_with_add_dynamicquant(
 ) -> None:
     """As rmsnorm2d_fwd_with_dynamicquant, of input + residual_in, which it also writes to residual_out."""
     options = (epsilon, use_model_sensitive_rmsnorm, group_size, shuffle_scale)
-    norm_quant(out, yscale, None, input, residual_in, residual_out, weight, *options)
+    norm_quant(out, yscale, None, input, residual_in, residual_out, _for_kernels(weight, input), *options)
 
 
 def fused_rms_fp8_group_quant(
@@ -141,7 +121,17 @@ def fused_rms_fp8_group_quant(
     norm1 = inp1.new_empty(inp1.shape) if output_unquantized_inp1 else None
     residual = None if res1 is None else inp1.new_empty(inp1.shape)
     norm_quant(
-        codes, scales, norm1, inp1, res1, residual, inp1_weight, inp1_epsilon, 0, group_size, transpose_scale
+        codes,
+        scales,
+        norm1,
+        inp1,
+        res1,
+        residual,
+        _for_kernels(inp1_weight, inp1),
+        inp1_epsilon,
+        0,
+        group_size,
+        transpose_scale,
     )
     if is_strided:
         scales = scales.movedim(0, -1)

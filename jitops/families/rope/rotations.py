@@ -12,6 +12,7 @@ from torch import Tensor
 from jitops.families.rope import reference
 from jitops.families.rope.modules import ROUNDINGS, kernels
 from jitops.families.rope.reference import FORMATS
+from jitops.loader.table import Dtype, Table, Value
 from jitops.pytorch.arguments import given
 from jitops.pytorch.op import Op, op
 
@@ -26,8 +27,8 @@ def rounding_index(rounding: str) -> int:
     return ROUNDINGS.index(rounding)
 
 
-def _variant(*arguments: Any) -> tuple[torch.dtype, str]:
-    return arguments[0].dtype, ROUNDINGS[arguments[-1]]
+def _table(input: str) -> Table:
+    return Table({"DTYPE": Dtype(input), "ROUNDING": Value("rounding", ROUNDINGS)}, [kernels])
 
 
 def _output_for(input: Tensor, transpose_output: bool) -> Tensor:
@@ -47,7 +48,7 @@ def _1c_in_torch(out: Tensor, input: Tensor, table: Tensor, sin: Tensor | None, 
     )
 
 
-@op(kernels, variant=_variant, fallback=_1c_in_torch)
+@op(_table("input"), fallback=_1c_in_torch)
 def rope_1c(
     input: Tensor,
     table: Tensor,
@@ -75,7 +76,7 @@ def _2c_in_torch(out_x: Tensor, out_y: Tensor, input_x: Tensor, input_y: Tensor,
         _1c_in_torch(out, input, table, sin, positions, offsets, None, None, SBHD, 1, 0, *flags)
 
 
-@op(kernels, variant=_variant, fallback=_2c_in_torch)
+@op(_table("input_x"), fallback=_2c_in_torch)
 def rope_2c(
     input_x: Tensor,
     input_y: Tensor,
@@ -105,7 +106,7 @@ def _inplace_in_torch(input_x: Tensor, input_y: Tensor | None, *arguments: Any) 
             _1c_in_torch(input, input, *_as_1c_arguments(*arguments))
 
 
-@op(kernels, mutates=("input_x", "input_y"), variant=_variant, fallback=_inplace_in_torch)
+@op(_table("input_x"), mutates=("input_x", "input_y"), fallback=_inplace_in_torch)
 def rope_inplace(
     input_x: Tensor,
     input_y: Tensor | None,

@@ -141,7 +141,7 @@ def bad_calls(x, w):
     add = jitops.rmsnorm2d_fwd_with_add
     return {
         "weight has shape": (ValueError, lambda: jitops.rms_norm(x, w[:-1], EPSILON)),
-        "weight must be bfloat16, float16 or float32, not torch.float64": (
+        "weight must be bfloat16, float16 or float32, not float64": (
             TypeError,
             lambda: jitops.rms_norm(x, w.double(), EPSILON),
         ),

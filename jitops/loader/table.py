@@ -1,0 +1,195 @@
+"""Tables, which choose among an op's libraries. A table is plain data, so that C++ can evaluate it too."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from jitops.base import limits
+from jitops.loader.declaration import macro_text
+from jitops.loader.module import Module
+
+__all__ = ["Dtype", "Given", "Row", "Size", "Table", "Value"]
+
+KIND = "KERNELS"  # the macro that names a row's kind of kernels
+
+
+class Dtype(NamedTuple):
+    """A tensor's dtype."""
+
+    argument: str
+
+
+class Size(NamedTuple):
+    """One of a tensor's sizes. With `round_up`, the first variant whose macro is at least that will do."""
+
+    argument: str
+    dim: int
+    round_up: bool = False
+
+
+class Value(NamedTuple):
+    """A number, text or dtype that is passed. With `names`, an integer stands for the name at that index."""
+
+    argument: str
+    names: Sequence[object] = ()
+
+
+class Given(NamedTuple):
+    """Whether any of these tensors is not None, or any of these numbers is not zero."""
+
+    tensors: Sequence[str] = ()
+    numbers: Sequence[str] = ()
+
+
+Fact: TypeAlias = Dtype | Size | Value | Given
+
+
+class Row(NamedTuple):
+    """Serves a call if `when` and `same` hold, and the module has a variant that fits the facts."""
+
+    module: Module
+    when: Mapping[str, object] = {}
+    same: Sequence[str] = ()  # facts that must be equal
+    if_built: bool = False  # whether to pass it over unless a cache has a library of the module
+
+    @property
+    def kind(self) -> str:
+        return self.module.variants[0].get(KIND, self.module.name)
+
+
+class Table:
+    """Facts about a call, by name, and rows from best to worst.
+
+    A fact that is named like a macro gives that macro's value. `device` names the tensor whose arch a row
+    must support, and is needed only if some row is for certain archs.
+    """
+
+    def __init__(
+        self, facts: Mapping[str, Fact], rows: Sequence[Row | Module], device: str | None = None
+    ) -> None:
+        self.facts, self.device = dict(facts), device
+        self._rows = rows  # which may be found only when they are first asked for
+        self.forced: str | None = None
+        self.taken: list[str] | None = None
+        self.on_watch: list[Callable[[], None]] = []  # for whoever remembers its choices
+
+    @property
+    def rows(self) -> list[Row]:
+        rows = [row if isinstance(row, Row) else Row(row) for row in self._rows]
+        return sorted(rows, key=lambda row: row.kind != self.forced) if self.forced else rows
+
+    def arguments(self) -> list[str]:
+        named = (
+            (*f.tensors, *f.numbers) if isinstance(f, Given) else [f.argument] for f in self.facts.values()
+        )
+        return [*itertools.chain(*named), *filter(None, [self.device])]
+
+    def key_source(self) -> str:
+        """A Python expression of the arguments, which gives the facts and then the device's index."""
+        parts = [
+            *map(_source, self.facts.values()),
+            *([f"{self.device}.get_device()"] if self.device else []),
+        ]
+        return parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
+
+    def choose(self, key: Any) -> list[tuple[str, Module]]:
+        """For what key_source() gave, the kind and variant of each row that serves. Raises if none does."""
+        values = list(key if len(self.facts) + bool(self.device) != 1 else [key])
+        index = values.pop() if self.device else None
+        rows = self.rows if index is None else self.rows_on("cpu" if index < 0 else f"cuda:{index}")
+        texts = {
+            name: _text(fact, value) for (name, fact), value in zip(self.facts.items(), values, strict=True)
+        }
+        rows = [
+            row for row in rows if all(texts[name] == macro_text(wanted) for name, wanted in row.when.items())
+        ]
+        rows = [row for row in rows if len({texts[name] for name in row.same}) <= 1]
+        if not rows:
+            raise ValueError(f"{self.rows[-1].module.name} has no kernels for these arguments on this device")
+        found = [(row.kind, variant) for row in rows if (variant := self._variant(row.module, texts))]
+        if not found:
+            raise self._refusal(rows, texts)
+        return found
+
+    def rows_on(self, device: object) -> list[Row]:
+        from jitops import devices
+        from jitops.build import lookup
+
+        arch = devices.named(device).arch
+        rows = (row for row in self.rows if row.module._declaration.supports(arch))
+        return [row for row in rows if not row.if_built or lookup.has_module(row.module.name, arch)]
+
+    @contextlib.contextmanager
+    def watching(self, force: str | None = None) -> Iterator[list[str]]:
+        """For tests and benchmarks: yields a list that gains the kind of kernels that each call ran.
+
+        The rows of the kind `force` come first meanwhile. A call that they cannot serve still takes another.
+        """
+        outer, taken = (self.forced, self.taken), list[str]()
+        self._watch(force, taken)
+        try:
+            yield taken
+        finally:
+            self._watch(*outer)
+
+    def _watch(self, forced: str | None, taken: list[str] | None) -> None:
+        self.forced, self.taken = forced, taken
+        for forget in self.on_watch:
+            forget()
+
+    def _variant(self, module: Module, texts: Mapping[str, str]) -> Module | None:
+        first = module.variants[0]
+        if not any(getattr(self.facts.get(macro), "round_up", False) for macro in first):
+            with contextlib.suppress(TypeError, ValueError):
+                return module.variant(**{macro: texts.get(macro, value) for macro, value in first.items()})
+            return None
+        fitting = (v for v in module.variants if all(self._fits(macro, v[macro], texts) for macro in first))
+        return next((module.variant(**variant) for variant in fitting), None)
+
+    def _fits(self, macro: str, value: str, texts: Mapping[str, str]) -> bool:
+        if getattr(self.facts.get(macro), "round_up", False):
+            return int(value) >= int(texts[macro])
+        return texts.get(macro, value) == value
+
+    def _refusal(self, rows: Sequence[Row], texts: Mapping[str, str]) -> Exception:
+        """It blames the first argument that no variant takes."""
+        variants = [v for row in rows for v in row.module.variants[: limits.LIBRARIES_PER_COMMAND]]
+        asked = ",".join(f"{macro}={text}" for macro, text in texts.items() if macro in variants[-1])
+        problem = f"{rows[-1].module.name} does not support {asked}"
+        for macro, fact in self.facts.items():
+            offered = list(dict.fromkeys(variant[macro] for variant in variants if macro in variant))
+            if (
+                offered
+                and not isinstance(fact, Given)
+                and not any(self._fits(macro, v, texts) for v in offered)
+            ):
+                error = TypeError if isinstance(fact, Dtype) else ValueError
+                return error(f"{_demand(fact, offered)}, not {texts[macro]}: {problem}")
+        return ValueError(problem)
+
+
+def _source(fact: Fact) -> str:
+    if isinstance(fact, Given):
+        tests = [
+            *(f"{name} is not None" for name in fact.tensors),
+            *(f"{name} != 0" for name in fact.numbers),
+        ]
+        return " or ".join(tests)
+    if isinstance(fact, Size):
+        return f"{fact.argument}.shape[{int(fact.dim)}]"
+    return f"{fact.argument}.dtype" if isinstance(fact, Dtype) else fact.argument
+
+
+def _text(fact: Fact, value: Any) -> str:
+    if isinstance(fact, Value) and value in range(len(fact.names)):
+        value = fact.names[value]
+    return macro_text(value)
+
+
+def _demand(fact: Dtype | Size | Value, offered: list[str]) -> str:
+    subject = f"{fact.argument}.shape[{fact.dim}]" if isinstance(fact, Size) else fact.argument
+    if isinstance(fact, Size) and fact.round_up:
+        return f"{subject} must be at most {max(map(int, offered))}"
+    listed = offered if len(offered) <= 8 else [*offered[:7], f"one of {len(offered) - 7:,} others"]
+    return f"{subject} must be {' or '.join(filter(None, [', '.join(listed[:-1]), listed[-1]]))}"

@@ -1,0 +1,140 @@
+"""Which export a call of an op runs. Each choice is made once, and then costs a lookup in a dict."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from jitops.base.errors import Declined
+from jitops.loader.declaration import macro_text
+from jitops.loader.library import GivenUp
+from jitops.loader.module import Module
+from jitops.loader.table import Table
+from jitops.pytorch.stubs import StubSignature
+
+Function = Callable[..., Any]
+
+
+class Exports(dict[object, Function]):
+    """By the value of `key_source`, which is an expression of the stub's parameters."""
+
+    key_source = "None"
+    chooser: Function | None = None  # what that expression knows as __chooser
+
+    def __init__(self, name: str, signature: StubSignature, fallback: Function | None) -> None:
+        self.name, self.signature = name, signature
+        self.fallback = torch.no_grad()(fallback) if fallback else None
+
+    def export_of(self, module: Module) -> Function:
+        return module._only_library().export(
+            self.name, self.signature.expectation(), has_fallback=bool(self.fallback)
+        )
+
+    def recover(self, error: Exception, key: object, *arguments: Any) -> Any:
+        """Does the work of an export that could not be built, or that declined the call."""
+        if not (self.fallback and isinstance(error, GivenUp)):
+            raise error
+        return self.fallback(*arguments)
+
+
+class ByTable(Exports):
+    def __init__(self, table: Table, name: str, signature: StubSignature, fallback: Function | None) -> None:
+        super().__init__(name, signature, fallback)
+        if unknown := [argument for argument in table.arguments() if argument not in signature.names]:
+            raise ValueError(f"{signature.name}: its table names {unknown[0]!r}, which is not a parameter")
+        self.table, self.key_source = table, table.key_source()
+        self._by_module: dict[Module, Function] = {}
+        self._candidates: dict[object, list[tuple[str, Function]]] = {}
+        table.on_watch += [self.clear, self._candidates.clear]
+
+    def __missing__(self, key: object) -> Function:
+        if key not in self._candidates:
+            self._candidates[key] = [(kind, self._shared(module)) for kind, module in self.table.choose(key)]
+        if self.table.taken is not None:
+            return partial(self._run_first_willing, self._candidates[key])
+        return self.setdefault(key, self._candidates[key][0][1])
+
+    def recover(self, error: Exception, key: object, *arguments: Any) -> Any:
+        if isinstance(error, Declined) and self.table.taken is None and (others := self._candidates[key][1:]):
+            try:
+                return self._run_first_willing(others, *arguments)
+            except GivenUp as later:
+                error = later
+        return super().recover(error, key, *arguments)
+
+    def _shared(self, module: Module) -> Function:
+        return self._by_module.get(module) or self._by_module.setdefault(module, self.export_of(module))
+
+    def _run_first_willing(self, candidates: list[tuple[str, Function]], *arguments: Any) -> Any:
+        (kind, export), *others = candidates
+        try:
+            result = export(*arguments)
+        except Declined:
+            if not others:
+                raise
+            return self._run_first_willing(others, *arguments)
+        if self.table.taken is not None:
+            self.table.taken.append(kind)
+        return result
+
+
+class ByFunction(Exports):
+    """For `variant=`, and for a module that leaves nothing to choose."""
+
+    def __init__(
+        self,
+        module: Module,
+        chooser: Function | None,
+        name: str,
+        signature: StubSignature,
+        fallback: Function | None,
+    ) -> None:
+        super().__init__(name, signature, fallback)
+        self.module, self.chooser = module, chooser
+        self._by_spelling: dict[str, Function] = {}
+        if chooser:
+            self.key_source = f"__chooser({', '.join(signature.names)})"
+        if self.fallback:
+            self[fallback] = self.fallback
+
+    def __missing__(self, choice: object) -> Function:
+        if callable(choice) and not isinstance(choice, type):  # as numpy.float32 is
+            return choice
+        if isinstance(choice, Module):
+            return self.setdefault(choice, self.export_of(choice))
+        if known := self._by_spelling.get(repr(choice)):
+            return known
+        values = choice if isinstance(choice, tuple) else (choice,)
+        export = self.export_of(self._module_for(choice, values))
+        if self._has_equal_variant(values):
+            return self._by_spelling.setdefault(repr(choice), export)
+        return self.setdefault(choice, export)
+
+    def _has_equal_variant(self, values: tuple[object, ...]) -> bool:
+        """Such as 1.0 beside 1, or -0.0 beside 0.0, which would be one key here."""
+        return any(
+            self.module._declaration.takes(macro, other)
+            for macro, value in zip(self.module.variants[0], values, strict=False)
+            for other in _equal_spellings(macro_text(value))
+        )
+
+    def _module_for(self, choice: object, values: tuple[object, ...]) -> Module:
+        macros = list(self.module.variants[0])
+        if choice is None and not (self.chooser and macros):
+            return self.module
+        if len(values) != len(macros):
+            raise ValueError(
+                f"{self.signature.name}: variant= gave {choice!r}, but module {self.module.name} "
+                + (f"takes one value for each of {macros}" if macros else "has no variants")
+            )
+        return self.module.variant(**dict(zip(macros, values, strict=True)))
+
+
+def _equal_spellings(text: str) -> set[str]:
+    try:
+        number = float(text)
+    except ValueError:
+        return set()
+    whole = [str(int(number))] if number.is_integer() else []
+    return {str(number), *whole, *(["0.0", "-0.0"] if number == 0 else [])} - {text}
