@@ -23,7 +23,7 @@ MODULES = {
     "loading": "loader.loading",
     "module": "loader.module",
     "native": "loader.native",
-    "ops.arguments": "pytorch.arguments",
+    "ops.arguments": "families.arguments",
     "ops.attention": "families.attention.api",
     "ops.attention_aiter": "families.attention.aiter.assembly",
     "ops.attention_bwd": "families.attention.backward",

@@ -1,6 +1,6 @@
 """Every private name of torch that jitops uses, each with a public route for a torch that lacks it.
 
-They were checked on torch 2.4, 2.6, 2.8, 2.11 and 2.13. The public routes are slower, but give the same results.
+They were checked on torch 2.4, 2.6, 2.8, 2.11 and 2.13. The public routes are slower, with the same results.
 The file is here, and imports no torch, because the loader and the devices need some of the names too.
 """
 

@@ -1,20 +1,19 @@
 """Finding each backend's compiler, and telling one from another."""
 
-import glob
 import os
 import re
 import shutil
 import subprocess
-import sys
 from functools import cache
 from typing import Any, NamedTuple
 
-from jitops.base import minimums, settings
+from jitops.base import minimums, paths, rocm, settings
 from jitops.base.errors import ToolchainError
+from jitops.base.rocm import hip_runtime_library as hip_runtime_library
+from jitops.base.rocm import rocm_root
 from jitops.build.inputs import digest_of, read
 
 _PROBE_SECONDS = 60
-_STOCK_ROCM = "/opt/rocm"
 COMPILER_LAUNCHERS = ("ccache", "sccache", "distcc")
 # No compiler is this small, so such a program is a wrapper, whose content says what it does.
 _LARGEST_WRAPPER = 256 << 10
@@ -54,7 +53,7 @@ def find(backend: str) -> Toolchain:
     root, names_host = "", False
     if backend == "hip":
         root = rocm_root()
-        compiler = host = (_rocm_clang(root),)
+        compiler = host = (rocm.clang(root),)
     elif backend == "cuda":
         compiler = (_nvcc(),)
         host, names_host = _nvcc_host(compiler[0])
@@ -122,7 +121,7 @@ def _identify(
             raise ToolchainError(f"{compiler[0]} does not answer --version as nvcc does")
         compiler_version, runtime = f"nvcc {match[1]}", match[1]
     if backend == "hip":
-        runtime = _hip_version(root)
+        runtime = rocm.hip_version(root)
     scripts = tuple(path for path, _ in stamps if os.path.getsize(path) <= _LARGEST_WRAPPER)
     identity = {
         "compiler": compiler_version,
@@ -179,47 +178,15 @@ def _nvcc_host(nvcc: str) -> tuple[tuple[str], bool]:
     return (cxx,), not gcc or cxx != os.path.join(os.path.dirname(os.path.abspath(gcc)), "g++")
 
 
-def _in_wheels(pattern: str) -> list[str]:
-    return [path for site in sys.path for path in sorted(glob.glob(os.path.join(glob.escape(site), pattern)))]
-
-
 def _nvcc() -> str:
     if home := settings.cuda_home():
         return _executable(os.path.join(home, "bin", "nvcc"), "CUDA_HOME")
     found = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    if found := found or next(iter(_in_wheels("nvidia/cu*/bin/nvcc")), None):
+    if found := found or next(iter(paths.in_wheels("nvidia/cu*/bin/nvcc")), None):
         return os.path.abspath(found)
     raise ToolchainError(
         "nvcc is not on PATH or in /usr/local/cuda (install the CUDA toolkit, or set CUDA_HOME)"
     )
-
-
-def rocm_root() -> str:
-    if root := settings.rocm_path():
-        return root
-    hipcc = shutil.which("hipcc")
-    beside_hipcc = [os.path.dirname(os.path.dirname(os.path.realpath(hipcc)))] if hipcc else []
-    # Several releases installed side by side have no plain /opt/rocm.
-    releases = sorted(glob.glob(f"{_STOCK_ROCM}-[0-9]*"), key=_numbers_in, reverse=True)
-    # The wheels come first, as in torch: where they are installed, theirs is the runtime that it runs.
-    for root in [
-        *_in_wheels("_rocm_sdk_core*"),
-        *beside_hipcc,
-        _STOCK_ROCM,
-        f"{_STOCK_ROCM}/core",
-        *releases,
-    ]:
-        # A ROCm that only runs programs, or a distribution's in /usr, must not hide a whole one.
-        if os.path.isfile(os.path.join(root, "include", "hip", "hip_version.h")) and _clang_in(root):
-            return root
-    raise ToolchainError(
-        "ROCm's clang and HIP headers are not in the rocm-sdk wheels, beside a hipcc on PATH or in /opt/rocm "
-        "(install them, or set ROCM_PATH)"
-    )
-
-
-def _numbers_in(text: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", text)]
 
 
 def require_same_hip(toolchain: Toolchain, major: int) -> None:
@@ -229,31 +196,3 @@ def require_same_hip(toolchain: Toolchain, major: int) -> None:
             f"{toolchain.root} has HIP {toolchain.identity['runtime']}, but this process runs HIP {major} "
             f"(set ROCM_PATH to a ROCm {major}, or install a torch that was built for this one)"
         )
-
-
-def hip_runtime_library(root: str) -> str:
-    found = sorted(glob.glob(os.path.join(glob.escape(root), "lib", "libamdhip64.so*")), key=len)
-    if not found:
-        raise ToolchainError(f"{root} has no lib/libamdhip64.so (set ROCM_PATH to a whole ROCm)")
-    return found[0]
-
-
-def _clang_in(root: str) -> str | None:
-    return shutil.which(f"{root}/lib/llvm/bin/clang++") or shutil.which(f"{root}/llvm/bin/clang++")
-
-
-def _rocm_clang(root: str) -> str:
-    if path := _clang_in(root):
-        return path
-    raise ToolchainError(f"{root} has no llvm/bin/clang++ (set ROCM_PATH to a whole ROCm)")
-
-
-def _hip_version(root: str) -> str:
-    header = os.path.join(root, "include", "hip", "hip_version.h")
-    try:
-        with open(header, errors="replace") as stream:
-            return ".".join(re.findall(r"#define HIP_VERSION_(?:MAJOR|MINOR|PATCH) +(\d+)", stream.read()))
-    except OSError as error:
-        raise ToolchainError(
-            f"cannot read {header}: {error.strerror} (set ROCM_PATH to a whole ROCm)"
-        ) from None

@@ -9,7 +9,7 @@ import warnings
 from functools import cache
 from importlib import import_module, util
 
-from jitops.base import torch_private
+from jitops.base import rocm, torch_private
 from jitops.base.errors import Error
 
 
@@ -21,7 +21,7 @@ def library() -> ctypes.CDLL:
         import_module("torch")
     mapped = _mapped()
     try:
-        path = _torchs_choice(mapped) if mapped else _from_toolchain()
+        path = _torchs_choice(mapped) if mapped else rocm.hip_runtime_library(rocm.rocm_root())
         runtime = ctypes.CDLL(path)
         _answer_to_usual_name(runtime, path)
     except OSError as error:
@@ -86,12 +86,6 @@ def _torchs_choice(mapped: list[str]) -> str:
         linked = _address(ctypes.CDLL(extension))
         return next((path for path in mapped if _address(ctypes.CDLL(path)) == linked), mapped[0])
     return mapped[0]
-
-
-def _from_toolchain() -> str:
-    from jitops.build import toolchains
-
-    return toolchains.hip_runtime_library(toolchains.rocm_root())
 
 
 def _answer_to_usual_name(runtime: ctypes.CDLL, path: str) -> None:

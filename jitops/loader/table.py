@@ -158,7 +158,9 @@ class Table:
         asked = ",".join(f"{macro}={text}" for macro, text in texts.items() if macro in variants[-1])
         problem = f"{rows[-1].module.name} does not support {asked}"
         for macro, fact in self.facts.items():
-            offered = list(dict.fromkeys(variant[macro] for variant in variants if macro in variant))
+            offered = sorted(
+                {v[macro] for v in variants if macro in v}, key=lambda v: v.zfill(20 * v.isdigit())
+            )
             if (
                 offered
                 and not isinstance(fact, Given)

@@ -63,7 +63,7 @@ def bare_machine(real, tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     path = [part for part in os.get_exec_path() if not shutil.which("hipcc", path=part)]
     monkeypatch.setenv("PATH", os.pathsep.join([str(tmp_path / "bin"), *path]))
-    monkeypatch.setattr(toolchains, "_STOCK_ROCM", str(tmp_path / "opt/rocm"))
+    monkeypatch.setattr("jitops.base.rocm._STOCK_ROCM", str(tmp_path / "opt/rocm"))
     others = [site for site in sys.path if not list(Path(site).glob("_rocm_sdk_core*"))]
     monkeypatch.setattr(sys, "path", [str(tmp_path / "site"), *others])
     return tmp_path

@@ -79,7 +79,7 @@ def test_watching_puts_a_kind_first_for_a_while():
 @pytest.mark.parametrize(
     ("error", "message", "x"),
     [
-        (TypeError, "x must be float32 or float16, not float64: tabled does not", torch.ones(4, 10).double()),
+        (TypeError, "x must be float16 or float32, not float64: tabled does not", torch.ones(4, 10).double()),
         (ValueError, r"x.shape\[-1\] must be at most 20, not 21", torch.ones(4, 21)),
         (ValueError, "x has more than 8 rows", torch.ones(9, 10)),
     ],

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from jitops.families.arguments import check_integer, given
 from jitops.families.attention.backward import gradients
 from jitops.families.attention.call import Call, with_adjacent_features
 from jitops.families.attention.forward import attention_forward, attention_forward_out, new_lse_and_scratch
-from jitops.pytorch.arguments import check_integer, given
 
 __all__ = ["flash_attn_backward", "flash_attn_func", "flash_attn_varlen_backward", "flash_attn_varlen_func"]
 

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from jitops.families.arguments import given
 from jitops.families.gdr import reference
 from jitops.families.gdr.modules import kernels
 from jitops.loader.table import Table, Value
-from jitops.pytorch.arguments import given
 from jitops.pytorch.op import op
 
 __all__ = ["fused_split_gdr_update"]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from jitops.base import torch_private
+from jitops.families.arguments import given
 from jitops.families.proj_rope import reference
 from jitops.families.proj_rope.modules import ROUNDINGS, epilogue_kernels, hopper_kernels
 from jitops.families.proj_rope.mxfp8 import CODE_DTYPE, check_scales
@@ -14,7 +15,6 @@ from jitops.families.proj_rope.mxfp8 import quantize_mxfp8 as quantize_mxfp8
 from jitops.families.proj_rope.reference import HEAD_DIM, ROTATED
 from jitops.families.proj_rope.reference_mxfp8 import BLOCK
 from jitops.loader.table import Table, Value
-from jitops.pytorch.arguments import given
 from jitops.pytorch.op import op
 
 __all__ = ["gemm_proj_rope_mxfp8", "rope_mxfp8"]

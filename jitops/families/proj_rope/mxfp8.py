@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from jitops.families.arguments import FLOATS, check_float_dtype, given, integer
 from jitops.families.proj_rope import reference_mxfp8 as reference
 from jitops.families.proj_rope.modules import mxfp8_kernels
 from jitops.families.proj_rope.reference_mxfp8 import BLOCK
 from jitops.loader.table import Dtype, Table, Value
-from jitops.pytorch.arguments import FLOATS, check_float_dtype, given, integer
 from jitops.pytorch.op import op
 
 __all__ = ["dequantize_mxfp8", "quantize_mxfp8"]

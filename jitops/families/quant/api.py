@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitops.families.arguments import integer, width_of
 from jitops.families.quant import reference
 from jitops.families.quant.modules import kernels
 from jitops.loader.table import Dtype, Table
-from jitops.pytorch.arguments import integer, width_of
 from jitops.pytorch.dtypes import fp8_dtype
 from jitops.pytorch.op import op
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from jitops.families.arguments import width_of
 from jitops.families.quant.api import group_count
 from jitops.families.rmsnorm import reference
 from jitops.families.rmsnorm.api import rms_norm
 from jitops.families.rmsnorm.modules import mixed_quantising_kernels, quantising_kernels
 from jitops.loader.table import Dtype, Row, Table
-from jitops.pytorch.arguments import width_of
 from jitops.pytorch.dtypes import fp8_dtype
 from jitops.pytorch.op import op
 

@@ -9,9 +9,9 @@ rounding: "fp32" computes in fp32, "native" as eager PyTorch in the data's dtype
 
 from torch import Tensor
 
+from jitops.families.arguments import given
 from jitops.families.rope.reference import FORMATS
 from jitops.families.rope.rotations import SBHD, THD, rope_1c, rope_2c, rotate_in_place, rounding_index
-from jitops.pytorch.arguments import given
 
 __all__ = [
     "apply_rotary_pos_emb",

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitops.families.arguments import given
 from jitops.families.rope import reference
 from jitops.families.rope.modules import ROUNDINGS, kernels
 from jitops.families.rope.reference import FORMATS
 from jitops.loader.table import Dtype, Table, Value
-from jitops.pytorch.arguments import given
 from jitops.pytorch.op import Op, op
 
 SBHD, BSHD, THD = range(len(FORMATS))

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from jitops.families.arguments import given
 from jitops.families.rope.rotations import THD, rotate_in_place, rounding_index
-from jitops.pytorch.arguments import given
 
 __all__ = ["rope_cached_thd_positions_offsets_2c_fwd_inplace"]
 
