@@ -13,6 +13,7 @@ def configure(
     device_of_managed: Callable[[int], int],
     unpickled_self: Callable[[Callable[..., Any], tuple[Any, ...]], object],
     declined: type[Exception],
+    workspace: Callable[[Any, int], tuple[object, int]],
     dynamo_name: str,
     hook_setter_path: tuple[str, ...],
     /,

@@ -121,6 +121,7 @@ static int normalise(Array* array) {
 int array_from_object(PyObject* object, Array* array) {
   ArrayType type = array_type(object);
   array->exchange = type.exchange;
+  array->object = object;
   array->owner = NULL;
   array->flags = 0;
   array->is_torchs = type.is_neg != NULL;

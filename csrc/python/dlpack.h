@@ -5,7 +5,7 @@
 
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_CUDA_HOST = 3, DLPACK_ROCM = 10, DLPACK_ROCM_HOST = 11 };
 enum { DLPACK_CUDA_MANAGED = 13 };
-enum { DLPACK_COMPLEX = 5 };
+enum { DLPACK_UINT = 1, DLPACK_COMPLEX = 5 };
 enum { DLPACK_READ_ONLY = 1, DLPACK_IS_COPIED = 2 };
 
 typedef struct {
@@ -25,7 +25,8 @@ typedef struct DlpackManaged {
 typedef struct {
   DlpackVersion version;
   void* previous;
-  void* allocate;
+  int (*allocate)(JitopsTensor* like, DlpackManaged** managed, void* context,
+                  void (*set_error)(void* context, const char* kind, const char* message));
   int (*managed_from_object)(void* object, DlpackManaged** managed);
   void* managed_to_object;
   int (*view_of_object)(void* object, JitopsTensor* view);

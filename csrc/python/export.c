@@ -219,6 +219,21 @@ static int choose_stream(const Export* export, const Binding* binding, const Arg
   return 0;
 }
 
+static void raise_failure(const Export* export, const Binding* binding, const PythonCall* call, int status) {
+  const char* message = call->base.abi.message;
+  PyObject* exception = status == JITOPS_VALUE_ERROR    ? PyExc_ValueError
+                        : status == JITOPS_TYPE_ERROR   ? PyExc_TypeError
+                        : status == JITOPS_MEMORY_ERROR ? PyExc_MemoryError
+                        : status == JITOPS_DECLINED     ? hooks.declined
+                                                        : hooks.error;
+  if (status == JITOPS_CALLER_ERROR && call->error)
+    PyErr_SetObject((PyObject*)Py_TYPE(call->error), call->error);
+  else if (status == JITOPS_LAUNCH_ERROR)
+    PyErr_Format(hooks.launch_error, "%U on %U: %s", export->label, binding->arch, message);
+  else
+    PyErr_Format(exception, "%U: %s", export->label, message);
+}
+
 static PyObject* run(const Export* export, const Binding* binding, const Arguments* arguments) {
   const char* signature = binding->native->signature;
   if (arguments->count != binding->parameter_count)
@@ -231,22 +246,20 @@ static PyObject* run(const Export* export, const Binding* binding, const Argumen
   int waits = binding->library->synchronous;
   if (choose_stream(export, binding, arguments, &stream, &waits)) return NULL;
 
-  Call call;
+  PythonCall call;
+  call.base.caller = &python_caller;
+  call.base.on_host = binding->device_type == DLPACK_CPU;
+  call.like = arguments->first;
+  call.error = call.kept = NULL;
+  call.held_count = 0;
   // A launch is too short to be worth handing over the GIL, as the host's own work is not.
   int launches_only = binding->library->device.driver && !waits;
-  PyThreadState* thread = launches_only ? NULL : PyEval_SaveThread();
-  int status = library_run(binding->library, binding->native, stream, waits, values, &result, &call);
-  if (thread) PyEval_RestoreThread(thread);
-
-  if (status == JITOPS_LAUNCH_ERROR)
-    return PyErr_Format(hooks.launch_error, "%U on %U: %s", export->label, binding->arch, call.abi.message);
-  if (status != JITOPS_OK) {
-    PyObject* exception = status == JITOPS_VALUE_ERROR  ? PyExc_ValueError
-                          : status == JITOPS_TYPE_ERROR ? PyExc_TypeError
-                          : status == JITOPS_DECLINED   ? hooks.declined
-                                                        : hooks.error;
-    return PyErr_Format(exception, "%U: %s", export->label, call.abi.message);
-  }
+  call.thread = launches_only ? NULL : PyEval_SaveThread();
+  int status = library_run(binding->library, binding->native, stream, waits, values, &result, &call.base);
+  if (call.thread) PyEval_RestoreThread(call.thread);
+  if (status != JITOPS_OK) raise_failure(export, binding, &call, status);
+  if (call.held_count || call.kept || call.error) release_borrowed(&call);
+  if (status != JITOPS_OK) return NULL;
   switch (signature[0]) {
     case JITOPS_KIND_BOOL:
       return PyBool_FromLong(result.integer);

@@ -18,6 +18,7 @@ extern struct Hooks {
   PyObject* device_of_managed;  // jitops.devices.of_managed_memory
   PyObject* unpickled_self;     // what an export's __self__ is pickled as
   PyObject* declined;           // the ValueError of an export that leaves a call to another library
+  PyObject* workspace;          // jitops.loader.allocators.workspace
   PyObject* dynamo_name;        // these two are described in jitops/base/torch_private.py
   PyObject* hook_setter_path;
 } hooks;
@@ -26,6 +27,7 @@ enum { MAX_FILLED_STRIDES = 8 };
 
 typedef struct {
   JitopsTensor view;
+  PyObject* object;
   const DlpackExchange* exchange;
   PyObject* owner;        // keeps the view of a plain __dlpack__ array alive; else null
   void* stream;           // the stream of such an array
@@ -37,6 +39,22 @@ typedef struct {
 
 // arrays.c. Returns 1 and fills `array`, or 0 if the object is no array, or -1 with an exception set.
 int array_from_object(PyObject* object, Array* array);
+
+enum { MAX_HELD = 8 };
+
+typedef struct {
+  Call base;              // first, so that a Call* leads back here
+  const Array* like;      // its library allocates
+  PyThreadState* thread;  // null while the call holds the GIL
+  PyObject* error;        // what a JITOPS_CALLER_ERROR stands for
+  PyObject* kept;         // a list of what Python allocated, or null
+  int held_count;
+  DlpackManaged* held[MAX_HELD];  // what the exchange API allocated
+} PythonCall;
+
+// caller.c
+extern const Caller python_caller;
+void release_borrowed(PythonCall* call);
 
 // untraced.c. As PyObject_CallFunction, with a format in parentheses.
 PyObject* call_untraced(PyObject* function, const char* format, ...);

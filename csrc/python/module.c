@@ -6,9 +6,9 @@
 struct Hooks hooks;
 
 static PyObject* configure(PyObject* module, PyObject* arguments) {
-  if (!PyArg_ParseTuple(arguments, "OOOOOOOUO!", &hooks.error, &hooks.launch_error, &hooks.unusable_tensor,
+  if (!PyArg_ParseTuple(arguments, "OOOOOOOOUO!", &hooks.error, &hooks.launch_error, &hooks.unusable_tensor,
                         &hooks.export_array, &hooks.device_of_managed, &hooks.unpickled_self, &hooks.declined,
-                        &hooks.dynamo_name, &PyTuple_Type, &hooks.hook_setter_path))
+                        &hooks.workspace, &hooks.dynamo_name, &PyTuple_Type, &hooks.hook_setter_path))
     return NULL;
   Py_INCREF(arguments);  // keeps them all
   Py_RETURN_NONE;

@@ -16,6 +16,11 @@ static struct {
   int (*cuKernelSetAttribute)(int, int, void*, int);
   int (*cuLaunchKernelEx)(const CudaLaunchConfig*, void*, void**, void**);
   int (*cuGetErrorString)(int, const char**);
+  int (*cuMemAlloc_v2)(void**, size_t);
+  int (*cuMemFree_v2)(void*);
+  int (*cuStreamSynchronize)(void*);
+  int (*cuMemcpyAsync)(void*, const void*, size_t, void*);
+  int (*cuPointerGetAttribute)(void*, int, const void*);
 } cuda;
 
 static const char* attach(void* library) {
@@ -32,6 +37,11 @@ static const char* attach(void* library) {
   ATTACH(cuda, library, cuKernelSetAttribute);
   ATTACH(cuda, library, cuLaunchKernelEx);
   ATTACH(cuda, library, cuGetErrorString);
+  ATTACH_OPTIONAL(cuda, library, cuMemAlloc_v2);
+  ATTACH_OPTIONAL(cuda, library, cuMemFree_v2);
+  ATTACH_OPTIONAL(cuda, library, cuStreamSynchronize);
+  ATTACH_OPTIONAL(cuda, library, cuMemcpyAsync);
+  ATTACH_OPTIONAL(cuda, library, cuPointerGetAttribute);
   return NULL;
 }
 
@@ -106,5 +116,25 @@ static const char* explain(int status) {
   return cuda.cuGetErrorString(status, &text) ? "unknown CUDA error" : text;
 }
 
-const Driver cuda_driver = {attach,      open_device, enter,  leave,  synchronize,
-                            load_object, find_kernel, launch, explain};
+static int allocate(size_t bytes, void** memory) {
+  return cuda.cuMemAlloc_v2 ? cuda.cuMemAlloc_v2(memory, bytes) : CUDA_NOT_SUPPORTED;
+}
+
+static int release(void* memory) { return cuda.cuMemFree_v2(memory); }
+
+static int await_stream(void* stream) {
+  return cuda.cuStreamSynchronize ? cuda.cuStreamSynchronize(stream) : synchronize();
+}
+
+static int copy(void* to, const void* from, size_t bytes, void* stream) {
+  return cuda.cuMemcpyAsync ? cuda.cuMemcpyAsync(to, from, bytes, stream) : CUDA_NOT_SUPPORTED;
+}
+
+static int is_pinned(const void* memory) {
+  void* on_device = NULL;
+  return cuda.cuPointerGetAttribute &&
+         !cuda.cuPointerGetAttribute(&on_device, CUDA_POINTER_ON_DEVICE, memory) && on_device == memory;
+}
+
+const Driver cuda_driver = {attach, open_device, enter,    leave,   synchronize,  load_object, find_kernel,
+                            launch, explain,     allocate, release, await_stream, copy,        is_pinned};

@@ -1,13 +1,14 @@
 // The CUDA driver and the HIP runtime behind one interface. Both are found at run time, so the launcher
-// builds with no GPU toolkit; tests/test_abi.py holds the layouts and constants here against the vendors'
-// headers.
+// builds with no GPU toolkit; tests/csrc/test_abi.py holds the layouts and constants here against the
+// vendors' headers.
 #pragma once
 
 #include <jitops/abi.h>
 #include <stddef.h>
 
 enum { CUDA_MULTIPROCESSOR_COUNT = 16, CUDA_MAX_DYNAMIC_SHARED = 8, CUDA_PROGRAMMATIC_SERIALIZATION = 6 };
-enum { HIP_MULTIPROCESSOR_COUNT = 63 };
+enum { CUDA_POINTER_ON_DEVICE = 3, CUDA_NOT_SUPPORTED = 801 };
+enum { HIP_MULTIPROCESSOR_COUNT = 63, HIP_COPY_ANY_WAY = 4, HIP_NOT_SUPPORTED = 801 };
 enum { HIP_BUFFER_POINTER = 1, HIP_BUFFER_SIZE = 2, HIP_EXTRA_END = 3 };
 
 // CUlaunchAttribute.
@@ -60,6 +61,13 @@ struct Driver {
   int (*launch)(const Device* device, DriverKernel* kernel, const JitopsLaunch* launch, void* stream,
                 void** arguments);
   const char* (*explain)(int status);
+  int (*allocate)(size_t bytes, void** memory);
+  int (*release)(void* memory);
+  int (*await_stream)(void* stream);
+  // Queues a copy between any two of the host and the device.
+  int (*copy)(void* to, const void* from, size_t bytes, void* stream);
+  // Whether host memory is pinned, so that the current device can use it at the same address.
+  int (*is_pinned)(const void* memory);
   // These two are null for CUDA.
   int (*launch_packed)(DriverKernel* kernel, const JitopsLaunch* launch, void* stream, void* arguments,
                        size_t bytes);
@@ -68,6 +76,8 @@ struct Driver {
 
 extern const Driver cuda_driver, hip_driver;
 
-// For a Driver's `attach`: stores an entry point in the field of `api` that has its name.
+// For a Driver's `attach`: stores an entry point in the field of `api` that has its name. Few calls need the
+// optional ones, and an emulator may lack them.
+#define ATTACH_OPTIONAL(api, library, name) (*(void**)& api.name = dlsym(library, #name))
 #define ATTACH(api, library, name) \
-  if (!(*(void**)& api.name = dlsym(library, #name))) return #name
+  if (!ATTACH_OPTIONAL(api, library, name)) return #name

@@ -13,6 +13,11 @@ static struct {
                                void*, void**, void**);
   int (*hipGetLastError)(void);
   const char* (*hipGetErrorString)(int);
+  int (*hipMalloc)(void**, size_t);
+  int (*hipFree)(void*);
+  int (*hipStreamSynchronize)(void*);
+  int (*hipMemcpyAsync)(void*, const void*, size_t, int, void*);
+  int (*hipHostGetDevicePointer)(void**, const void*, unsigned);
 } hip;
 
 static const char* attach(void* library) {
@@ -25,6 +30,11 @@ static const char* attach(void* library) {
   ATTACH(hip, library, hipModuleLaunchKernel);
   ATTACH(hip, library, hipGetLastError);
   ATTACH(hip, library, hipGetErrorString);
+  ATTACH_OPTIONAL(hip, library, hipMalloc);
+  ATTACH_OPTIONAL(hip, library, hipFree);
+  ATTACH_OPTIONAL(hip, library, hipStreamSynchronize);
+  ATTACH_OPTIONAL(hip, library, hipMemcpyAsync);
+  ATTACH_OPTIONAL(hip, library, hipHostGetDevicePointer);
   return NULL;
 }
 
@@ -80,5 +90,28 @@ static const char* explain(int status) {
   return hip.hipGetErrorString(status);
 }
 
-const Driver hip_driver = {attach,      open_device, enter,   leave,         synchronize, load_object,
-                           find_kernel, launch,      explain, launch_packed, attribute};
+static int allocate(size_t bytes, void** memory) {
+  return hip.hipMalloc ? hip.hipMalloc(memory, bytes) : HIP_NOT_SUPPORTED;
+}
+
+static int release(void* memory) { return hip.hipFree(memory); }
+
+static int await_stream(void* stream) {
+  return hip.hipStreamSynchronize ? hip.hipStreamSynchronize(stream) : synchronize();
+}
+
+static int copy(void* to, const void* from, size_t bytes, void* stream) {
+  return hip.hipMemcpyAsync ? hip.hipMemcpyAsync(to, from, bytes, HIP_COPY_ANY_WAY, stream)
+                            : HIP_NOT_SUPPORTED;
+}
+
+static int is_pinned(const void* memory) {
+  void* on_device = NULL;
+  if (hip.hipHostGetDevicePointer && hip.hipHostGetDevicePointer(&on_device, memory, 0))
+    return hip.hipGetLastError(), 0;
+  return on_device == memory;
+}
+
+const Driver hip_driver = {attach,      open_device, enter,         leave,    synchronize, load_object,
+                           find_kernel, launch,      explain,       allocate, release,     await_stream,
+                           copy,        is_pinned,   launch_packed, attribute};

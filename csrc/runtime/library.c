@@ -39,13 +39,15 @@ Library* library_open(const char* path, const Driver* driver, int ordinal, const
   return library;
 }
 
-__attribute__((format(printf, 2, 3))) static int launch_error(JitopsCall* call, const char* format, ...) {
+int call_fails(JitopsCall* call, int status, const char* format, ...) {
   va_list values;
   va_start(values, format);
   vsnprintf(call->message, sizeof call->message, format, values);
   va_end(values);
-  return JITOPS_LAUNCH_ERROR;
+  return status;
 }
+
+#define launch_error(call, ...) call_fails(call, JITOPS_LAUNCH_ERROR, __VA_ARGS__)
 
 // This and the next need the library's objects_lock. They return null after explaining why in the call.
 static LoadedObject* load_once(Call* call, const char* name, const void* image) {
@@ -131,18 +133,23 @@ static int device_attribute(JitopsCall* call, int attribute, int* value) {
   return status ? launch_error(call, "attribute %d: %s", attribute, driver->explain(status)) : JITOPS_OK;
 }
 
-static const JitopsHost host = {find_kernel, launch, launch_packed, device_attribute};
+static const JitopsHost host = {find_kernel, launch, launch_packed, device_attribute, take_workspace};
 
 int library_run(Library* library, const JitopsExport* export, void* stream, int waits,
                 const JitopsValue* arguments, JitopsValue* result, Call* call) {
   const Device* device = &library->device;
   const Driver* driver = device->driver;
   call->library = library;
+  call->blocks = NULL;
   call->abi.host = &host;
   call->abi.stream = stream;
   call->abi.device = device->ordinal;
   call->abi.multiprocessors = device->multiprocessors;
-  if (!driver) return export->invoke(&call->abi, arguments, result);
+  if (!driver) {
+    int status = export->invoke(&call->abi, arguments, result);
+    if (call->blocks) release_own_workspace(call);
+    return status;
+  }
 
   int previous, failure = driver->enter(device, &previous);
   if (failure)
@@ -151,7 +158,9 @@ int library_run(Library* library, const JitopsExport* export, void* stream, int 
   int status = failure ? JITOPS_OK : export->invoke(&call->abi, arguments, result);
   // Taken even after a failed check, so that the next call is not blamed for it.
   const char* pending = library->take_error ? library->take_error() : NULL;
-  if (waits && (failure || (failure = driver->synchronize())) && !pending) pending = driver->explain(failure);
+  if ((waits || call->blocks) && (failure || (failure = driver->synchronize())) && !pending)
+    pending = driver->explain(failure);
+  if (call->blocks) release_own_workspace(call);
   if (pending && status == JITOPS_OK) status = launch_error(&call->abi, "%s", pending);
   if (previous >= 0) driver->leave(previous);
   return status;

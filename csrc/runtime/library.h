@@ -18,10 +18,23 @@ typedef struct {
   LoadedObject* objects;
 } Library;
 
+typedef struct Call Call;
+typedef struct Block Block;
+
+// What the program that calls an export does for it. Each returns a JITOPS status.
 typedef struct {
+  // Memory on the GPU, as JitopsHost's. If it leaves `memory` null, the driver allocates and the call waits.
+  int (*workspace)(Call* call, size_t bytes, void** memory);
+} Caller;
+
+struct Call {
   JitopsCall abi;  // first, so that a JitopsCall* leads back here
+  // The caller sets these two before library_run.
+  const Caller* caller;
+  int on_host;  // the tensors are in the host's memory, as they are for an emulated GPU too
   Library* library;
-} Call;
+  Block* blocks;  // the workspace that the runtime allocated itself
+};
 
 // `driver` is null for the host. On failure, returns null and sets `problem`.
 Library* library_open(const char* path, const Driver* driver, int ordinal, const char** problem);
@@ -30,3 +43,10 @@ Library* library_open(const char* path, const Driver* driver, int ordinal, const
 // If it `waits`, all of the device's work ends before the export starts, and again before this returns.
 int library_run(Library* library, const JitopsExport* export, void* stream, int waits,
                 const JitopsValue* arguments, JitopsValue* result, Call* call);
+
+// Writes the call's message, and returns `status`.
+__attribute__((format(printf, 3, 4))) int call_fails(JitopsCall* call, int status, const char* format, ...);
+
+// workspace.c
+int take_workspace(JitopsCall* call, uint64_t bytes, void** memory);
+void release_own_workspace(Call* call);

@@ -5,7 +5,7 @@ from typing import Any
 
 from jitops import devices
 from jitops.base import errors, torch_private
-from jitops.loader import arrays
+from jitops.loader import allocators, arrays
 
 try:
     from jitops import _launcher as launcher
@@ -34,6 +34,7 @@ launcher.configure(
     devices.of_managed_memory,
     _UnpickledSelf,
     errors.Declined,
+    allocators.workspace,
     torch_private.DYNAMO,
     torch_private.SET_FRAME_HOOK,
 )

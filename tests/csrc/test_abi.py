@@ -48,7 +48,7 @@ def test_dlpack(tmp_path):
         "CUDA_MANAGED": "CUDAManaged",
         "ROCM": "ROCM",
     }
-    devices_ |= {"ROCM_HOST": "ROCMHost", "COMPLEX": "Complex"}
+    devices_ |= {"ROCM_HOST": "ROCMHost", "COMPLEX": "Complex", "UINT": "UInt"}
     codes = {name: name for name in ("Int", "UInt", "Float", "Bfloat", "Complex", "Bool")}
     codes |= {
         name.capitalize(): f"Float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
@@ -65,6 +65,7 @@ def test_dlpack(tmp_path):
         name: name for name in ("data", "ndim", "dtype.code", "dtype.bits", "shape", "strides", "byte_offset")
     }
     exchange = {
+        "allocate": "managed_tensor_allocator",
         "view_of_object": "dltensor_from_py_object_no_sync",
         "current_stream": "current_work_stream",
         "managed_from_object": "managed_tensor_from_py_object_no_sync",
@@ -91,6 +92,8 @@ def test_cuda(tmp_path):
         ("CUDA_MULTIPROCESSOR_COUNT", "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT"),
         ("CUDA_MAX_DYNAMIC_SHARED", "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"),
         ("CUDA_PROGRAMMATIC_SERIALIZATION", "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"),
+        ("CUDA_POINTER_ON_DEVICE", "CU_POINTER_ATTRIBUTE_DEVICE_POINTER"),
+        ("CUDA_NOT_SUPPORTED", "CUDA_ERROR_NOT_SUPPORTED"),
         (devices._COMPUTE_CAPABILITY_MAJOR, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR"),
         (devices._COMPUTE_CAPABILITY_MINOR, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR"),
         (devices._POINTER_DEVICE_ORDINAL, "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL"),
@@ -116,6 +119,8 @@ def test_cuda(tmp_path):
 def test_hip(tmp_path):
     equal = [
         ("HIP_MULTIPROCESSOR_COUNT", "hipDeviceAttributeMultiprocessorCount"),
+        ("HIP_COPY_ANY_WAY", "hipMemcpyDefault"),
+        ("HIP_NOT_SUPPORTED", "hipErrorNotSupported"),
         ("HIP_BUFFER_POINTER", folded("HIP_LAUNCH_PARAM_BUFFER_POINTER")),
         ("HIP_BUFFER_SIZE", folded("HIP_LAUNCH_PARAM_BUFFER_SIZE")),
         ("HIP_EXTRA_END", folded("HIP_LAUNCH_PARAM_END")),

@@ -58,3 +58,26 @@ void throws(bool standard) {
   throw 42;
 }
 JITOPS_EXPORT(throws);
+
+// Doubles x `steps` times, each time into a workspace of its own.
+void through_workspaces(MutTensor out, Tensor x, int steps) {
+  const float* values = x.data<float>();
+  for (int step = 1; step <= steps + 1; ++step) {
+    auto* next = static_cast<float*>(step > steps ? out.raw_data() : jitops::workspace(4 * x.numel()));
+    jitops::launch(scale_kernel, {(x.numel() + 63) / 64, 64}, next, values, nullptr, step > steps ? 1 : 2,
+                   x.numel());
+    values = next;
+  }
+}
+JITOPS_EXPORT(through_workspaces);
+
+int64_t workspace_address(Tensor like, int64_t bytes) {
+  return reinterpret_cast<int64_t>(jitops::workspace(bytes));
+}
+JITOPS_EXPORT(workspace_address);
+
+void read_workspace(MutTensor out) {
+  const auto* unwritten = static_cast<float*>(jitops::workspace(4 * out.numel()));
+  jitops::launch(scale_kernel, {1, out.numel()}, out.data<float>(), unwritten, nullptr, 1, out.numel());
+}
+JITOPS_EXPORT(read_workspace);

@@ -8,6 +8,7 @@
 #define JITOPS_ABI_VERSION 1
 #define JITOPS_MAX_ARGUMENTS 64
 #define JITOPS_MAX_DEVICES 64
+#define JITOPS_WORKSPACE_ALIGNMENT 256
 
 // JitopsDType and JitopsTensor are laid out as DLPack's DLDataType and DLTensor. They have names of their
 // own so that a source may include dlpack.h as well.
@@ -48,7 +49,16 @@ enum {
 };
 
 // Each status names the Python exception that it becomes.
-enum { JITOPS_OK, JITOPS_VALUE_ERROR, JITOPS_TYPE_ERROR, JITOPS_LAUNCH_ERROR, JITOPS_ERROR, JITOPS_DECLINED };
+enum {
+  JITOPS_OK,
+  JITOPS_VALUE_ERROR,
+  JITOPS_TYPE_ERROR,
+  JITOPS_LAUNCH_ERROR,
+  JITOPS_ERROR,
+  JITOPS_DECLINED,
+  JITOPS_MEMORY_ERROR,
+  JITOPS_CALLER_ERROR,  // whatever the caller's allocator raised
+};
 
 typedef struct {
   uint32_t grid[3];
@@ -68,6 +78,8 @@ typedef struct {
   int (*launch_packed)(JitopsCall* call, void* kernel, const JitopsLaunch* launch, void* arguments,
                        uint32_t bytes);
   int (*device_attribute)(JitopsCall* call, int attribute, int* value);
+  // The memory lasts until the call's work on its stream is done.
+  int (*workspace)(JitopsCall* call, uint64_t bytes, void** memory);
 } JitopsHost;
 
 struct JitopsCall {

@@ -42,8 +42,6 @@ inline JitopsLaunch to_abi(const Launch& launch) {
           launch.overlap && JITOPS_SM >= 90};
 }
 
-inline void raise_unless_ok(int status) { JITOPS_DETAIL_REQUIRE(status, !status, current_call()->message); }
-
 // A kernel's handle on the call's device, kept in `kept`.
 inline void* find_once(void*& kept, const char* object, const char* symbol) {
   void* handle = __atomic_load_n(&kept, __ATOMIC_ACQUIRE);

@@ -38,12 +38,24 @@ inline JitopsCall*& current_call() {
   return call;
 }
 
+inline void raise_unless_ok(int status) { JITOPS_DETAIL_REQUIRE(status, !status, current_call()->message); }
+
 }  // namespace detail
 
 // These describe the running call, and hold on the thread that made it. Its device is already current.
 inline Stream stream() { return static_cast<Stream>(detail::current_call()->stream); }
 inline int device() { return detail::current_call()->device; }
 inline int multiprocessors() { return detail::current_call()->multiprocessors; }
+
+// Scratch memory on the call's device, from the caller's allocator, aligned to 256 bytes and not cleared. It
+// lasts until the call's work on its stream is done. For 0 bytes it is null.
+inline void* workspace(int64_t bytes) {
+  JITOPS_CHECK(bytes >> 62 == 0, "cannot take a workspace of ", bytes, " bytes");
+  JitopsCall* call = detail::current_call();
+  void* memory;
+  detail::raise_unless_ok(call->host->workspace(call, bytes, &memory));
+  return memory;
+}
 
 namespace detail {
 
