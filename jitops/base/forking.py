@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 60
 _gate = _thread.RLock()  # held across a fork
 _busy: set[int] = set()
 _private_descriptors: set[int] = set()
-_precedes_logging = False
+_precedes_logging = "logging" in sys.modules
 
 
 @contextlib.contextmanager
@@ -85,4 +85,3 @@ def _register() -> None:
 
 
 _register()
-_precedes_logging = "logging" in sys.modules

@@ -4,7 +4,7 @@ LIBRARIES_PER_COMMAND = 10_000
 UNITS_PER_LIBRARY = 10_000  # sources and code objects
 TEXT_BYTES = 128 << 20  # of a source or a header
 OBJECT_BYTES = 1 << 30  # of a ready code object
-HEADER_DEPTH = 200  # the compilers' own limit
+HEADER_DEPTH = 198  # gcc's limit of 200, less the source and the line that includes it
 
 
 def check_library_count(count: int) -> None:

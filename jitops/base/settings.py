@@ -92,8 +92,9 @@ def nvcc_host_compiler() -> tuple[str, str] | None:
     return ("NVCC_CCBIN", text) if (text := _text("NVCC_CCBIN")) else None
 
 
-def preloaded() -> str:
-    return _text("LD_PRELOAD") or ""
+def variable(name: str) -> str:
+    """For those that jitops only passes on or compares, such as LD_PRELOAD and LIBRARY_PATH."""
+    return _text(name) or ""
 
 
 def cuda_home() -> str | None:

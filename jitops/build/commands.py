@@ -1,5 +1,6 @@
 """The command lines that compile and link one library. Their paths are relative to its workspace."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -91,12 +92,19 @@ def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depf
 
 
 def search_steps(inputs: Inputs, toolchain: Toolchain) -> list[Step]:
-    """They preprocess nothing, with all that can move the search path."""
+    """They preprocess nothing, with all that can move the search path.
+
+    They use no compiler cache, so the tracer also sees the files of options that one would read itself.
+    """
     language = ["-x", "c++"]
     if toolchain.backend == "hip":
         language = ["-x", "hip", f"--offload-arch={inputs.recipe.arch}", "--offload-host-only", "-nogpuinc"]
         language += ["-nogpulib", "-Qunused-arguments"]
-    command = [*_compiler(toolchain), *language, *(f"-I{root}" for root in inputs.include_roots)]
+    command = [
+        *toolchains.without_launcher(tuple(_compiler(toolchain))),
+        *language,
+        *(f"-I{root}" for root in inputs.include_roots),
+    ]
     command += [*_user_flags(inputs), "-M", os.devnull]
     return [
         Step(report, [*command, *_for_host(toolchain, *options)])
@@ -192,7 +200,16 @@ def _launcher() -> list[str]:
         return []
     if not (path := shutil.which(command[0])):
         raise ToolchainError(f"JITOPS_COMPILER_LAUNCHER names {command[0]}, which is not a program")
+    if os.path.basename(path) == "sccache":
+        _start_sccache(path)
     return [os.path.abspath(path), *command[1:]]
+
+
+@cache
+def _start_sccache(path: str) -> None:
+    """A server that a build started would keep that build's temporary directory for its own."""
+    with contextlib.suppress(ToolchainError):  # it is running already
+        toolchains.run_all((path, "--start-server"))
 
 
 @cache

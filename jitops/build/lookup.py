@@ -79,7 +79,7 @@ def _under(parent: str, inputs: Inputs, toolchain: Toolchain | None) -> Iterator
             found = entry.read(os.path.join(parent, name))
             same_machine = found.manifest["toolchain"]["machine"] == os.uname().machine
             footprint = found.footprint
-            if not (same_machine and footprint and footprint.holds(inputs, needs_others=bool(toolchain))):
+            if not (same_machine and footprint and footprint.holds(inputs, could_build=bool(toolchain))):
                 continue
             found.verify()
         except entry.DamagedEntry as damage:

@@ -56,7 +56,7 @@ def _cgroups(controller: str) -> Iterator[str]:
 
 
 def _numbers(path: str) -> list[int]:
-    """None for a limit that is not set, which reads as "max" or -1."""
+    """Empty for a limit that is not set, which reads as "max" or -1."""
     return [int(word) for word in _text(path).split() if word.isdecimal()]
 
 

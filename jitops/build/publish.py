@@ -51,7 +51,7 @@ def publish(cache: str, inputs: Inputs, toolchain: Toolchain, found: Footprint, 
         "roots": inputs.roots,
         "declared_in": recipe.declared_in,
     }
-    name = f"{toolchain.digest}-{digest_of(found.absent)[:16]}"
+    name = f"{toolchain.digest}-{digest_of([found.absent, found.surroundings])[:16]}"
     if recipe.supplied:
         # Later than every other, even one from a machine whose clock is ahead.
         serial = max([time.time_ns(), *(other.serial + 1 for other in lookup.for_call(inputs))])

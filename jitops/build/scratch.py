@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,6 +40,8 @@ class Scratch:
         self._owner = os.getpid()
         keepers_end, self._lifeline = os.pipe()
         forking.keep_from_children(self._lifeline)
+        # A thread that C code started may block these, and the keeper would inherit that.
+        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD, signal.SIGTERM})
         try:
             self._keeper = subprocess.Popen(
                 ["/bin/sh", "-c", _KEEPER, "jitops", self.directory, *command],
@@ -56,6 +59,7 @@ class Scratch:
             forking.close(self._lifeline)
             raise
         finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(keepers_end)
 
     def __enter__(self) -> "Scratch":

@@ -7,7 +7,7 @@ import subprocess
 from functools import cache
 from typing import Any, NamedTuple
 
-from jitops.base import minimums, paths, rocm, settings
+from jitops.base import forking, minimums, paths, rocm, settings
 from jitops.base.errors import ToolchainError
 from jitops.base.rocm import hip_runtime_library as hip_runtime_library
 from jitops.base.rocm import rocm_root
@@ -60,9 +60,9 @@ def find(backend: str) -> Toolchain:
     else:
         compiler = host = _cxx()
     # A wrapper script's path says nothing of what it runs, so each is asked, once per process and file.
-    files = [
-        word for word in dict.fromkeys([*compiler, *host]) if os.path.isabs(word) and os.path.isfile(word)
-    ]
+    # A later word may be the real program, as in "env g++".
+    words = (word for word in (*compiler, *host) if not word.startswith("-"))
+    files = dict.fromkeys(filter(os.path.isfile, (shutil.which(word) or word for word in words)))
     stamps = tuple((path, os.stat(path).st_ctime_ns) for path in files)
     return _identify(backend, compiler, host, root, names_host, stamps, settings.toolchain_variables())
 
@@ -88,7 +88,8 @@ def run_all(*commands: tuple[str, ...], answers_on_stderr: bool = False) -> list
             }
             processes.append(subprocess.Popen(command, text=True, errors="replace", **options))
         for command, process in zip(commands, processes, strict=True):
-            output, errors = (text.strip() for text in process.communicate(timeout=_PROBE_SECONDS))
+            with forking.allowed():
+                output, errors = (text.strip() for text in process.communicate(timeout=_PROBE_SECONDS))
             outputs.append(errors if answers_on_stderr else output or errors)
             if process.returncode:
                 raise ToolchainError(
@@ -126,7 +127,7 @@ def _identify(
     identity = {
         "compiler": compiler_version,
         "host": host_version,
-        "host_flags": list(_without_launcher(host)[1:]),
+        "host_flags": list(without_launcher(host)[1:]),
         "wrappers": [read(path).state[:16] for path in scripts if os.access(path, os.R_OK)],
         "variables": dict(variables),
         "runtime": runtime,
@@ -144,7 +145,7 @@ def _version_line(text: str) -> str:
     return next((line for line in lines if re.search(r"(^|\s)v?\d+\.\d", line)), lines[0])
 
 
-def _without_launcher(command: tuple[str, ...]) -> tuple[str, ...]:
+def without_launcher(command: tuple[str, ...]) -> tuple[str, ...]:
     return command[1:] if command[1:] and os.path.basename(command[0]) in COMPILER_LAUNCHERS else command
 
 
@@ -170,7 +171,7 @@ def _nvcc_host(nvcc: str) -> tuple[tuple[str], bool]:
             name = shutil.which("g++", path=name) or os.path.join(name, "gcc")
         return (_executable(name, variable),), True
     if settings.cxx():
-        return (_executable(_without_launcher(_cxx())[0], "CXX"),), True
+        return (_executable(without_launcher(_cxx())[0], "CXX"),), True
     if nvcc == _DEBIAN_NVCC and (debians := shutil.which("g++", path=_DEBIAN_NVCC_PATH)):
         return (debians,), False
     # Left alone, nvcc runs gcc, or what a wrapper of it has chosen.

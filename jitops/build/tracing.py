@@ -6,7 +6,7 @@ from importlib import util
 from pathlib import Path
 from typing import NamedTuple
 
-from jitops.base import limits, settings
+from jitops.base import settings
 from jitops.build.inputs import Stamp
 from jitops.build.toolchains import COMPILER_LAUNCHERS
 
@@ -23,8 +23,7 @@ class Note(NamedTuple):
 
 class SearchPath(NamedTuple):
     searched: list[str]
-    nonexistent: list[str]
-    duplicates: list[str]
+    ignored: list[str]  # as missing, or as duplicates
 
 
 def tracer() -> str | None:
@@ -33,7 +32,7 @@ def tracer() -> str | None:
     return spec.origin if spec else None
 
 
-def variables(workspace: Path) -> dict[str, str]:
+def variables(workspace: Path, largest_file: int) -> dict[str, str]:
     """What a command in a workspace needs to be traced, but for its own JITOPS_TRACE and its unit."""
     if not (path := tracer()):
         return {}
@@ -43,9 +42,9 @@ def variables(workspace: Path) -> dict[str, str]:
     launchers = [*COMPILER_LAUNCHERS, *map(os.path.basename, settings.compiler_launcher()[:1])]
     return {
         # Last, since it passes no call on to a later library.
-        "LD_PRELOAD": f"{settings.preloaded()} {path}".strip(),
+        "LD_PRELOAD": f"{settings.variable('LD_PRELOAD')} {path}".strip(),
         "JITOPS_TRACE_SKIP": f"/{'/'.join(launchers)}/",
-        "JITOPS_TRACE_LARGEST": str(limits.TEXT_BYTES),
+        "JITOPS_TRACE_LARGEST": str(largest_file),
     }
 
 
@@ -69,8 +68,8 @@ def search_path(report: Path) -> SearchPath:
     lists = re.findall(r'^#include "\.\.\." search starts here:$(.*?)^End of search list', text, re.M | re.S)
     return SearchPath(
         re.findall(r"^ (.*)", "".join(lists), re.MULTILINE),
-        re.findall(r'^ignoring nonexistent directory "(.*)"$', text, re.MULTILINE),
-        re.findall(r'^ignoring duplicate directory "(.*)"$', text, re.MULTILINE),
+        re.findall(r'^ignoring \w+ directory "(.*)"$', text, re.MULTILINE)
+        + re.findall(r"^\S+: warning: (.*): not a directory$", text, re.MULTILINE),
     )
 
 

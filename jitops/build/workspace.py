@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+from jitops.base import limits
 from jitops.base.errors import BuildError
 from jitops.build import commands, embedding, tracing
 from jitops.build.commands import Step, Unit
@@ -29,7 +30,9 @@ class Workspace:
         self.started = time.time_ns()
         recipe = inputs.recipe
         directory.mkdir()
-        self._tracing = tracing.variables(directory)
+        # clang reads what .incbin names as it reads a header.
+        embedded = (os.path.getsize(file.path) for file in recipe.depends)
+        self._tracing = tracing.variables(directory, max([limits.TEXT_BYTES, *embedded]))
         self._with_depfiles = not (may_trace and self._tracing) or recipe.backend == "cpu"
         for name, path in inputs.roots.items():
             (directory / name).symlink_to(path)
@@ -88,12 +91,15 @@ class Workspace:
 
     def shell_text(self, step: Step) -> str:
         """A step's command, to be run in this directory."""
-        if step.output in commands.SEARCH_REPORTS:
-            # Bad flags are for the compilation to report.
-            return f"{{ {shlex.join(step.command)} >/dev/null 2>{step.output} || :; }}"
         variables = {**self._tracing, "JITOPS_TRACE_UNIT": step.unit}
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-        return f'JITOPS_TRACE="$PWD/{self.trace_of(step).name}" {settings} {shlex.join(step.command)}'
+        text = f'JITOPS_TRACE="$PWD/{self.trace_of(step).name}" {settings} {shlex.join(step.command)}'
+        # Bad flags are for the compilation to report.
+        return (
+            f"{{ {text} >/dev/null 2>{step.output} || :; }}"
+            if step.output in commands.SEARCH_REPORTS
+            else text
+        )
 
     def real_paths(self, text: str) -> str:
         """A compiler's output, with the user's paths for the workspace's."""

@@ -56,7 +56,7 @@ class Freshness:
             for label, state in entry.manifest["inputs"]["files"].items()
             if not label.startswith(f"{inputs.INLINE}/")
         }
-        found = Footprint({}, {}, declared).changes(files, needs_others=True)
+        found = Footprint({}, {}, declared, {}).changes(files, could_build=True)
         return list(dict.fromkeys([*found, *self._footprint_changes(entry, files)]))
 
     def changes(self, entry: Entry, today: Inputs) -> list[str]:
@@ -91,7 +91,7 @@ class Freshness:
     def _footprint_changes(self, entry: Entry, files: Files) -> list[str]:
         if not entry.footprint:
             return [_OLD_FORMAT]
-        return list(entry.footprint.changes(files, needs_others=bool(self._required_toolchain(entry))))
+        return list(entry.footprint.changes(files, could_build=bool(self._required_toolchain(entry))))
 
     def _inputs_today(self, module: str, arch: str, variant: Variant) -> list[Inputs]:
         found = []

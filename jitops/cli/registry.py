@@ -1,15 +1,15 @@
 """Finding declarations: the shipped ones, other packages', and those in a user's file."""
 
-import contextlib
+import itertools
 import os
 import runpy
 import sys
-import sysconfig
 import traceback
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from jitops import families
 from jitops.base.errors import Error
@@ -66,65 +66,71 @@ def known() -> list[Declaration]:
     return [*installed(), *_declarations_in(extra)]
 
 
-@contextlib.contextmanager
-def _own_imports(root: Path, package: str | None) -> Iterator[None]:
-    """Lets a file import from its own folder, and keeps what it imported from the next file.
-
-    That one may have a package or a helper of the same name.
-    """
-    search_path, known = list(sys.path), set(sys.modules)
-    origin = getattr(sys.modules.get(package or ""), "__file__", None)
-    is_anothers = origin and not os.path.samefile(os.path.dirname(origin), root / (package or ""))
-    hidden = _forget({package}) if is_anothers else {}
-    sys.path.insert(0, str(root))
-    try:
-        yield
-    finally:
-        new = {name for name in sys.modules.keys() - known if "." not in name} | {*hidden}
-        files = {name: getattr(found, "__file__", None) or "" for name, found in list(sys.modules.items())}
-        # An extension cannot be imported twice, and what is installed is the same for every file.
-        installed = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")))
-        kept = {
-            name.partition(".")[0]
-            for name, file in files.items()
-            if file.endswith(".so") or file.startswith(installed) or name in sys.builtin_module_names
-        }
-        _forget(new - kept)
-        sys.modules.update(hidden)
-        sys.path[:] = search_path
+class _File(NamedTuple):
+    name: str  # as the user gave it
+    path: Path
+    root: Path  # the folder from which it is imported
 
 
-def _forget(packages: Container[str | None]) -> dict[str, ModuleType]:
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
-
-
-def in_file(name: str) -> list[Declaration]:
-    """Runs a Python file, though not as __main__, and returns the modules that it declares or imports."""
+def _locate(name: str) -> _File:
     if not os.path.isfile(name):
         raise ValueError(f"there is no file {name}")
     # Links are left as they are, since an import of the file would give it this __file__ too.
     path = Path(name).absolute()
     if ".." in path.parts:
         path = path.parent.resolve() / path.name
-    root = next(parent for parent in path.parents if not (parent / "__init__.py").exists())
-    parts = path.relative_to(root).with_suffix("").parts
+    return _File(name, path, next(p for p in path.parents if not (p / "__init__.py").exists()))
+
+
+def _import(file: _File) -> dict[str, Any]:
+    if file.root == file.path.parent:
+        return runpy.run_path(str(file.path), run_name="__jitops_build__")
+    # By its name in its package, so that its relative imports work.
+    parts = file.path.relative_to(file.root).with_suffix("").parts
+    origin = getattr(sys.modules.get(parts[0]), "__file__", None)
+    if origin and not os.path.samefile(os.path.dirname(origin), file.root / parts[0]):
+        for name in [name for name in sys.modules if name.partition(".")[0] == parts[0]]:
+            del sys.modules[name]  # an installed package of the same name
+    return vars(import_module(".".join(parts).removesuffix(".__init__")))
+
+
+def in_file(name: str) -> list[Declaration]:
+    """Runs a Python file, though not as __main__, and returns the modules that it declares or imports."""
+    file = _locate(name)
     seen: list[Declaration] = []
     module.observers.append(seen.append)
+    sys.path.insert(0, str(file.root))
     try:
-        with _own_imports(root, parts[0] if parts[1:] else None):
-            if parts[1:]:  # by its name in its package, so that its relative imports work
-                names = vars(import_module(".".join(parts).removesuffix(".__init__")))
-            else:
-                names = runpy.run_path(str(path), run_name="__jitops_build__")
+        names = _import(file)
     except (Exception, SystemExit) as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(file.path)]
         raise Error(f"{name}{f':{lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
     finally:
+        sys.path.remove(str(file.root))
         module.observers.remove(seen.append)
     if not (found := list(dict.fromkeys([*seen, *_declarations_in(list(names.values()))]))):
         raise ValueError(f"{name} declares no jitops.Module when it is imported")
+    return found
+
+
+def _in_files(names: Sequence[str]) -> list[Declaration]:
+    """Files in different folders may import different modules by one name, so each folder gets a process."""
+    by_root: dict[Path, list[str]] = {}
+    for name in names:
+        by_root.setdefault(_locate(name).root, []).append(name)
+    if len(by_root) <= 1:
+        return [declaration for name in names for declaration in in_file(name)]
+    import multiprocessing
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
+    found = []
+    for group in by_root.values():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            try:
+                found += pool.submit(_in_files, group).result()
+            except BrokenExecutor:
+                raise Error(f"Python crashed while it ran {' and '.join(group)}") from None
     return found
 
 
@@ -134,11 +140,9 @@ def is_file_name(argument: str) -> bool:
 
 def named(arguments: Sequence[str]) -> list[Declaration]:
     declared = known() if not all(map(is_file_name, arguments)) else []
-    found: list[Declaration] = []
-    for argument in arguments:
-        if is_file_name(argument):
-            found += in_file(argument)
-        elif matches := [declaration for declaration in declared if declaration.name == argument]:
+    found = _in_files(list(filter(is_file_name, arguments)))
+    for argument in itertools.filterfalse(is_file_name, arguments):
+        if matches := [declaration for declaration in declared if declaration.name == argument]:
             found += matches
         else:
             names = ", ".join(sorted({declaration.name for declaration in declared}))

@@ -16,9 +16,10 @@ class Numbers(Sequence[str]):
 
     def __init__(self, numbers: range) -> None:
         self._numbers = numbers
+        self.size = (numbers[-1] - numbers[0]) // numbers.step + 1 if numbers else 0
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return self.size
 
     def __getitem__(self, index: Any) -> Any:
         found = self._numbers[index]
@@ -33,7 +34,7 @@ class Product(Sequence[Variant]):
 
     def __init__(self, axes: Mapping[str, Sequence[str]]) -> None:
         self.axes = dict(axes)
-        self.size = math.prod(map(len, axes.values()))  # len() cannot pass 2^63
+        self.size = math.prod(map(count, axes.values()))
 
     def __len__(self) -> int:
         return self.size
@@ -50,7 +51,7 @@ class Product(Sequence[Variant]):
             return [self[i] for i in range(self.size)[index]]
         rest, chosen = range(self.size)[index], []
         for macro, values in reversed(self.axes.items()):
-            rest, place = divmod(rest, len(values))
+            rest, place = divmod(rest, count(values))
             chosen.append((macro, values[place]))
         return tuple(reversed(chosen))
 
@@ -76,15 +77,16 @@ class AsDicts(Sequence[dict[str, str]]):
         return map(dict, self._variants)
 
 
-def count(variants: Collection[Variant]) -> int:
-    return variants.size if isinstance(variants, Product) else len(variants)
+def count(items: Collection[object]) -> int:
+    """len() cannot pass 2^63."""
+    return items.size if isinstance(items, Product | Numbers) else len(items)
 
 
 def summary(variants: Sequence[Variant]) -> str:
     """Short, however many there are."""
     if count(variants) > _SHOWN and isinstance(variants, Product):
         axes = variants.axes.items()
-        return " with ".join(f"{macro} of {_first(values, len(values), ', ')}" for macro, values in axes)
+        return " with ".join(f"{macro} of {_first(values, count(values), ', ')}" for macro, values in axes)
     return _first(map(describe_variant, variants), count(variants), "; ")
 
 

@@ -5,13 +5,14 @@ import random
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 import jitops
 from jitops.build import entry, inputs, machine, toolchains
 
-from support import CALL, GPU_ARCHS, NO_TOOLS, SOURCE, on, script, slow
+from support import CALL, GPU_ARCHS, NO_TOOLS, SOURCE, on, script, slow, with_mounts
 
 NAMES = ["one.h", "sub/two.h", "sub/three.h", "four.h"]
 FOLDERS = ["src", "a", "b", "c", "d"]
@@ -143,6 +144,52 @@ def test_a_new_header_that_hides_a_system_header_counts(project):
     assert project.module().answer() == 2
 
 
+@pytest.mark.parametrize("at_first", ["missing", "a file"])
+def test_an_include_directory_counts_only_by_what_is_looked_for_in_it(project, at_first):
+    project.write(
+        "answer.h",
+        "#define NAME <new.h>\n#if __has_include(NAME)\n#define ANSWER 2\n#else\n#define ANSWER 1\n#endif",
+    )
+    project.declare("include_dirs=[here / 'generated']")
+    if at_first == "a file":
+        project.write("generated", "")
+    assert project.module().answer() == 1
+    (project.root / "generated").unlink(missing_ok=True)
+    project.write("generated/unrelated.h", "")
+    assert project.module().answer() == 1 and len(project.libraries()) == 1
+    project.write("generated/new.h", "")
+    assert project.module().answer() == 2
+
+
+@pytest.mark.parametrize(
+    ("folder", "flags"), [("/usr/local/include", []), ("/usr/include/rdma", ["-I/usr/include/rdma"])]
+)
+def test_a_library_that_is_installed_among_the_systems_headers_counts(project, folder, flags):
+    if not os.path.isdir(folder) or "CXX" in os.environ:
+        pytest.skip(f"the compiler may not search {folder}")
+    project.write(
+        "answer.h", "#if __has_include(<mine.h>)\n#include <mine.h>\n#else\n#define ANSWER 0\n#endif"
+    )
+    project.declare(f"flags={flags}")
+    (project.root / "installed").mkdir()
+    command = [*with_mounts(f"mount --bind installed {folder}"), sys.executable, "-c", CALL]
+    for value in (0, 1, 2):
+        assert project.run(command=command).answer == value
+        project.write("installed/mine.h", f"#define ANSWER {value + 1}\n")
+
+
+def test_a_wrapper_that_resolves_links_does_not_confuse_checkouts(project, tmp_path):
+    resolve = "for word; do shift; case $word in -Id*) word=-I$(realpath ${word#-I});; esac;"
+    resolve += ' set -- "$@" "$word"; done'
+    compiler = {"CXX": script(tmp_path / "c++", f'{resolve}; exec g++ "$@"')}
+    project.write("answer.h", "#include <value.h>\n")
+    project.declare("include_dirs=[here / 'a']")
+    for value in (1, 2):
+        project.write("a/value.h", f"#define ANSWER {value}\n")
+        assert project.run(env=compiler).answer == value
+        project.root = shutil.copytree(project.root, tmp_path / f"copy{value}")
+
+
 def test_a_directory_that_becomes_a_header_counts(project):
     project.write("answer.h", "#include <value>\n")
     project.write("b/value", "#define ANSWER 1\n")
@@ -175,10 +222,15 @@ def test_nothing_of_the_toolchain_or_the_machine_is_in_a_footprint(project, arch
     """A node has neither the builder's compiler nor its system headers."""
     source = project.write("op.cu", f"#include <vector>\n{SOURCE}")
     kernel = project.write("kernel.cu", 'extern "C" __global__ void nothing() {}')
-    flags = {"cpu": ["-I/usr/include"]}
+    listed = subprocess.check_output(
+        [*toolchains.find("cpu").host, "-M", "-xc++", "-includestdio.h", os.devnull]
+    )
+    flags = {"cpu": ["-I" + os.path.dirname(re.search(rb"\S+/stdio\.h", listed)[0].decode())]}
     library = jitops.Module("own", [source], code_objects=[kernel], flags=flags).build(arch)
     footprint = entry.read(str(library.parent)).footprint
-    assert {label.partition("/")[0] for part in footprint for label in part} == {"d0", "jitops"}
+    labels = [*footprint.headers, *footprint.others, *footprint.absent]
+    roots = {label.partition("/")[0] for label in labels if not label.startswith("/usr/local/include")}
+    assert roots == {"d0", "jitops"}
 
 
 @pytest.mark.slow
@@ -250,6 +302,32 @@ def test_an_archive_counts_where_it_exists(project):
     assert "cannot find -lexternal" in project.run(succeeds=False).stderr
 
 
+def test_which_library_the_link_picks_counts(project, monkeypatch):
+    project.write("answer.h", "int external();\n#define ANSWER external()\n")
+    project.declare("link_flags=['-lexternal']")
+    for value, folder in enumerate("ab"):
+        archive(project, f"{folder}/libexternal.a", value)
+        monkeypatch.setenv("LIBRARY_PATH", str(project.root / folder))
+        assert project.module().answer() == value
+    for value, folder in enumerate("ab"):
+        project.write("b/libexternal.so", f"INPUT({project.root}/{folder}/libexternal.a)")
+        assert project.module().answer() == value
+
+
+def test_a_large_archive_counts_though_no_hit_reads_it(project, monkeypatch):
+    project.write("answer.h", "int external();\n#define ANSWER external()\n")
+    project.declare("link_flags=[f'{here}/libexternal.a']")
+    project.write("padding", bytes(5 << 20))
+    hashed, read = [], inputs.read
+    monkeypatch.setattr(inputs, "read", lambda path: hashed.append(path) or read(path))
+    for value in (1, 2):
+        archive(project, "libexternal.a", value)
+        subprocess.run(["ar", "r", "libexternal.a", "padding"], cwd=project.root, check=True)
+        assert project.module().answer() == project.module().answer() == value == len(project.libraries())
+    assert not [path for path in hashed if path.endswith(".a")]
+
+
+@pytest.mark.parametrize("launcher", ["", "ccache"])
 @pytest.mark.parametrize(
     ("flags", "text"),
     [
@@ -260,7 +338,11 @@ def test_an_archive_counts_where_it_exists(project):
     ],
     ids=["nested response file", "preprocessor's response file", "specs", "imacros"],
 )
-def test_a_file_that_flags_name_counts(project, flags, text):
+def test_a_file_that_flags_name_counts(project, tmp_path, monkeypatch, missing, launcher, flags, text):
+    if launcher and not shutil.which(launcher):
+        missing("ccache is not installed")
+    monkeypatch.setenv("JITOPS_COMPILER_LAUNCHER", launcher)
+    monkeypatch.setenv("CCACHE_DIR", str(tmp_path / "ccache"))
     project.write("answer.h", "")
     project.write("outer", f"@{project.root}/inner")
     project.declare(f"flags={[flag.format(project.root) for flag in flags]}")

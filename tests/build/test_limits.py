@@ -10,7 +10,7 @@ from jitops.base import limits
 
 from support import GPU_ARCHS
 
-HUGE = "variants={'A': range(10**12), 'B': range(10**6), 'C': [str(i) for i in range(1000)]}"
+HUGE = "variants={'A': range(10**30), 'B': range(10**6), 'C': [str(i) for i in range(1000)]}"
 
 
 def test_any_number_of_variants_may_be_declared_and_used(project):
@@ -18,8 +18,8 @@ def test_any_number_of_variants_may_be_declared_and_used(project):
     project.declare(HUGE)
     module = pickle.loads(pickle.dumps(project.module()))
     assert module.variant(A=10**9, B=20, C=3).answer() == 10**9 + 23
-    assert module.variants[1] == {"A": "0", "B": "0", "C": "1"} and len(repr(module)) < 300
-    for wrong in (-1, 10**12, "01", 1.0):
+    assert module.variants[1] == {"A": "0", "B": "0", "C": "1"} and len(repr(module)) < 400
+    for wrong in (-1, 10**30, "01", 1.0):
         with pytest.raises(ValueError, match=r"Its variants are A of 0, 1, .* and 988 more$") as raised:
             module.variant(A=wrong, B=0, C=0)
         assert len(str(raised.value)) < 400
@@ -64,16 +64,16 @@ def test_a_huge_source_or_header_is_refused_unread(project, arch, name):
 @pytest.mark.parametrize("arch", ["cpu", *GPU_ARCHS])
 def test_a_header_that_includes_itself_twice_is_refused(project, arch):
     project.write("answer.h", '#include "answer.h"\n' * 2)
-    with pytest.raises(jitops.BuildError, match=r"answer\.h:\d.*nested deeper than the limit of 200"):
+    with pytest.raises(jitops.BuildError, match=r"answer\.h:\d.*nested deeper than the limit of 198"):
         project.module().build(arch)
 
 
-def test_headers_may_nest_almost_to_the_limit(project):
+def test_headers_may_nest_up_to_the_limit(project):
     project.write("answer.h", '#include "0.h"\n')
-    for depth in range(190):
+    for depth in range(196):
         project.write(f"{depth}.h", f'#include "{depth + 1}.h"\n')
     for value in (1, 2):
-        project.write("190.h", f"#define ANSWER {value}\n")
+        project.write("196.h", f"#define ANSWER {value}\n")
         assert project.module().answer() == value
 
 

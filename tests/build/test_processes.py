@@ -61,6 +61,11 @@ print(os.wait()[1])
     assert project.run(code).answer == 0
 
 
+def test_a_thread_that_blocks_every_signal_can_build(project):
+    blocked = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
+    assert project.run(blocked + CALL).outcome == (1, "built")
+
+
 def test_a_childs_exit_leaves_the_parents_build_and_lock_alone(project, scratch):
     code = ONCE_COMPILING + "if not os.fork(): sys.exit()\nos.wait(); print('exited', flush=True)"
     builder = project.start(code, env={**project.gated_compiler(), "TMPDIR": scratch})

@@ -104,6 +104,14 @@ def test_files_whose_imports_share_a_name_are_all_built(project, shared):
     assert "2 built, 0 up to date" in result.stdout
 
 
+def test_a_package_is_imported_once_for_all_its_files(project):
+    project.write("package/__init__.py", "print('imported')")
+    for name in "ab":
+        project.write(f"package/{name}.py", f"import jitops; kernels = jitops.Module({name!r}, ['op.cpp'])")
+    result = project.cli("build", "package/a.py", "package/b.py", "--arch", "cpu")
+    assert result.stdout.count("imported") == 1 and "2 built" in result.stdout
+
+
 def test_a_linked_file_is_built_as_an_import_sees_it(project):
     (project.root / "store").mkdir()
     (project.root / "ops.py").symlink_to((project.root / "ops.py").rename(project.root / "store/blob.py"))
