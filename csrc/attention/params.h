@@ -12,6 +12,9 @@ inline constexpr int kHeadQK = HEAD_QK, kHeadV = HEAD_V;
 inline constexpr int kUnbounded = 1 << 29;
 inline constexpr float kLog2E = 1.44269504f;
 
+// Whether a kernel may put off the scale until after the mask and the maximum: see exponents.h.
+constexpr bool is_usual_scale(float scale) { return scale >= __FLT_MIN__ && scale <= 0x1p120f; }
+
 // [batch, row, head, feature], with adjacent features. Strides are in elements, and 0 for a size of 1.
 // Packed sequences have a batch stride of 0.
 template <class Type>

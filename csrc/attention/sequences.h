@@ -76,6 +76,13 @@ struct Band {
   JITOPS_DEVICE Range queries_of(int first, int count) const {
     return {clamp(first - high, 0, queries), clamp(clamp(first + count, 0, keys) - low, 0, queries)};
   }
+  // The rows outside these two take no part, and may hold anything.
+  JITOPS_DEVICE Range seen_keys() const { return keys_of(0, queries); }
+  JITOPS_DEVICE Range seeing_queries() const { return queries_of(0, keys); }
+  // The same mask over these keys alone, counted from the first of them.
+  JITOPS_DEVICE Band over_keys(Range kept) const {
+    return {queries, kept.end - kept.begin, low - kept.begin, high - kept.begin};
+  }
   // Whether some of these queries does not see some of these keys. Queries past the end count as the others.
   JITOPS_DEVICE bool cuts(int query, int query_count, int key, int key_count) const {
     return key + key_count > keys || key + key_count - 1 > query + high ||

@@ -44,13 +44,17 @@ struct TileLoad {
           : "memory");
   }
 
-  JITOPS_DEVICE bool has_stray_rows(RowsAt at) const {
-    return at.count < Rows && at.row + at.count < map.rows;
+  JITOPS_DEVICE bool has_stray_rows(RowsAt at, int first) const {
+    return first > 0 || (at.count < Rows && at.row + at.count < map.rows);
   }
 
-  JITOPS_DEVICE void clear_stray_rows(RowsAt at) const {
+  JITOPS_DEVICE void clear_stray_rows(RowsAt at, int first) const {
+    clear(0, min(first, Rows)), clear(min(max(at.count, 0), Rows), Rows);
+  }
+
+  JITOPS_DEVICE void clear(int begin, int end) const {
     JITOPS_NO_UNROLL
-    for (int byte = max(at.count, 0) * kPanelRowBytes + lane_index() * 16; byte < tile.kPanelBytes;
+    for (int byte = begin * kPanelRowBytes + lane_index() * 16; byte < max(end, 0) * kPanelRowBytes;
          byte += 512)
       JITOPS_UNROLL
     for (int panel = 0; panel < tile.kPanels; ++panel)
@@ -73,8 +77,8 @@ struct ObjectLoad {
         "l"(&global), "n"(kBytes), "r"(loaded.address())
         : "memory");
   }
-  JITOPS_DEVICE bool has_stray_rows(RowsAt) const { return false; }
-  JITOPS_DEVICE void clear_stray_rows(RowsAt) const {}
+  JITOPS_DEVICE bool has_stray_rows(RowsAt, int) const { return false; }
+  JITOPS_DEVICE void clear_stray_rows(RowsAt, int) const {}
 };
 
 template <class Element, int Rows, int Columns>
@@ -102,14 +106,15 @@ class Loader {
     __syncwarp();
   }
 
-  // The same with zeros for those rows, where a product sums over rows: a weight of 0 does not undo a NaN.
+  // The same with zeros for those rows and for the tile's rows before `first`, where a product sums over
+  // rows: a weight of 0 does not undo a NaN.
   template <class... Loads>
-  JITOPS_DEVICE void load_padded(Barrier& loaded, RowsAt at, Loads... loads) {
-    const bool must_clear = (loads.has_stray_rows(at) || ...);
+  JITOPS_DEVICE void load_padded(Barrier& loaded, RowsAt at, int first, Loads... loads) {
+    const bool must_clear = (loads.has_stray_rows(at, first) || ...);
     load(must_clear ? landed_ : loaded, at, loads...);
     if (!must_clear) return;
     landed_.wait(parity_), parity_ ^= 1;
-    (loads.clear_stray_rows(at), ...);
+    (loads.clear_stray_rows(at, first), ...);
     publish_shared();
     loaded.arrive_as_warp();
     __syncwarp();

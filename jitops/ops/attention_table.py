@@ -30,6 +30,7 @@ class Need(enum.Flag):
     EXTRAS = enum.auto()  # bias, ALiBi, soft cap or dropout
     UNALIGNED = enum.auto()  # a row that starts off a multiple of 16 bytes
     NONPOSITIVE_SCALE = enum.auto()
+    HUGE_SCALE = enum.auto()
     DETERMINISTIC = enum.auto()
     ANY_STRIDES = enum.auto()  # a layout or a size that AITER's assembly cannot address
 
@@ -78,8 +79,8 @@ class AiterRow(NamedTuple):
         return attention_aiter.find(self.name, device, dtype, head_qk, head_v)
 
 
-_AITER_LACKS = Need.WINDOW | Need.EXTRAS | Need.UNALIGNED | Need.NONPOSITIVE_SCALE | Need.ANY_STRIDES
-_HOPPER_LACKS = Need.EXTRAS | Need.UNALIGNED | Need.NONPOSITIVE_SCALE
+_HOPPER_LACKS = Need.EXTRAS | Need.UNALIGNED | Need.NONPOSITIVE_SCALE | Need.HUGE_SCALE
+_AITER_LACKS = _HOPPER_LACKS | Need.WINDOW | Need.ANY_STRIDES
 
 # The first row that serves a call is taken.
 TABLE: dict[str, list[Row | AiterRow]] = {
@@ -99,11 +100,10 @@ TABLE: dict[str, list[Row | AiterRow]] = {
 def padded_sizes(head_qk: int, head_v: int) -> tuple[int, int]:
     """The narrowest variant's head sizes that hold these."""
     for sizes in modules.HEAD_SIZES:
-        if 0 < head_qk <= sizes[0] and 0 < head_v <= sizes[1] and head_qk % 8 == 0 and head_v % 8 == 0:
+        if 0 < head_qk <= sizes[0] and 0 < head_v <= sizes[1]:
             return sizes
     raise ValueError(
-        f"head sizes must be multiples of 8 from 8 to {modules.HEAD_SIZES[-1][0]}, "
-        f"but q's is {head_qk} and v's is {head_v}"
+        f"head sizes must be from 1 to {modules.HEAD_SIZES[-1][0]}, but q's is {head_qk} and v's is {head_v}"
     )
 
 
@@ -135,6 +135,7 @@ def choose(direction: str, call: Call, others: Sequence[Tensor] = ()) -> Module 
         bias is not None or slopes is not None or soft_cap != 0 or dropout != 0,
         not _are_aligned((q, k, v, *others)),
         not scale >= _SMALLEST_SCALE,
+        scale > _LARGEST_SCALE,
         deterministic and direction == "backward",
     )
     device = devices.of(devices.HOST, 0) if q.is_cpu else q.device
@@ -154,7 +155,8 @@ def _remembered(q: Tensor, key: tuple[Any, ...]) -> Module | Assembly:
     return library
 
 
-_SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # the kernels get it as a float
+# As is_usual_scale in csrc/attention/params.h.
+_SMALLEST_SCALE, _LARGEST_SCALE = torch.finfo(torch.float32).tiny, 2.0**120
 
 
 def _are_aligned(tensors: Sequence[Tensor]) -> bool:

@@ -13,7 +13,10 @@ _SCORES_AT_ONCE = 1 << 24  # so that memory stays linear in the length
 
 
 class Block(NamedTuple):
-    """Some queries of one sequence, with all of its keys. Tensors are float32, with heads first."""
+    """Some queries of one sequence, with all of its keys. Tensors are float32, with heads first.
+
+    Rows that are in no visible pair are zeros here, since a weight of 0 does not undo a NaN.
+    """
 
     queries: tuple[Any, ...]  # indices into tensors like q
     keys: tuple[Any, ...]
@@ -24,9 +27,11 @@ class Block(NamedTuple):
     scores: Tensor  # -inf where masked
     slope: Tensor | float  # of a score over q.k
     kept: Tensor | float  # dropout's factor
+    blind: Tensor  # whether each query sees no key
 
     def probabilities(self, lse: Tensor) -> Tensor:
-        return (self.scores - lse.masked_fill(lse.isneginf(), 0)[..., None]).exp()
+        """As the backward finds them. None passes 1, however the LSE was rounded."""
+        return (self.scores - lse.masked_fill(lse.isneginf(), 0)[..., None]).clamp(max=0).exp()
 
 
 def heads_first(rows: Tensor) -> Tensor:
@@ -62,7 +67,8 @@ def _block(call: Call, b: int, queries: range, keys: range, some: range) -> Bloc
         scores, slope = capped * call.soft_cap, (1 - capped.square()) * call.scale
     if call.bias is not None:
         extent = (call.q.shape[1], call.k.shape[1]) if entry else (-1, -1)
-        scores += call.bias.expand(batch_of(call.q, call.query_offsets), heads, *extent)[pairs]
+        bias = call.bias.expand(batch_of(call.q, call.query_offsets), heads, *extent)[pairs]
+        scores.add_(bias).masked_fill_(bias.isneginf(), -torch.inf)
     if call.slopes is not None:
         scores -= (call.slopes[b] if call.slopes.ndim == 2 else call.slopes)[:, None, None] * ahead.abs()
     for side, distance in ((call.left, -ahead), (call.right, ahead)):
@@ -73,7 +79,10 @@ def _block(call: Call, b: int, queries: range, keys: range, some: range) -> Bloc
         if call.seed is None:
             raise ValueError("dropout needs a dropout_seed of one element")
         kept = attention_dropout.keeps(call.seed, call.dropout, b, heads, i, j).float() / (1 - call.dropout)
-    return Block(query_rows, key_rows, pairs, q, k, v, scores, slope, kept)
+    hidden = scores.isneginf()
+    blind, unseen = hidden.all(-1, keepdim=True), hidden.all(-2)[..., None]
+    q, k, v = q.masked_fill(blind, 0), k.masked_fill(unseen, 0), v.masked_fill(unseen, 0)
+    return Block(query_rows, key_rows, pairs, q, k, v, scores, slope, kept, blind)
 
 
 def blocks(call: Call) -> Iterator[Block]:
@@ -92,7 +101,7 @@ def attention_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     lse = call.q.new_full(call.q.shape[:-1], -torch.inf, dtype=torch.float32)
     with torch.autocast(out.device.type, enabled=False):
         for block in blocks(call):
-            block_lse = block.scores.logsumexp(-1)
-            lse[block.queries] = block_lse.T
-            out[block.queries] = ((block.probabilities(block_lse) * block.kept) @ block.v).transpose(0, 1)
+            lse[block.queries] = block.scores.logsumexp(-1).T
+            weights = block.scores.softmax(-1).masked_fill(block.blind, 0) * block.kept
+            out[block.queries] = (weights @ block.v).transpose(0, 1)
     return out, lse.mT

@@ -26,15 +26,17 @@ def attention_backward(
     with torch.autocast(out.device.type, enabled=False):
         for block in blocks(Call(*arguments)):
             probabilities = block.probabilities(lse.mT[block.queries].T)
-            upstream = heads_first(grad_out[block.queries])
+            upstream = heads_first(grad_out[block.queries]).masked_fill(block.blind, 0)
             grad_probabilities = upstream @ block.v.mT * block.kept
-            grad_probabilities -= (probabilities * grad_probabilities).sum(-1, keepdim=True)
+            # Under an LSE too large to count the keys, the probabilities sum to more than 1.
+            shares = probabilities / probabilities.sum(-1, keepdim=True).clamp(min=1)
+            grad_probabilities -= (shares * grad_probabilities).sum(-1, keepdim=True)
             if grad_lse is not None:
                 grad_probabilities += grad_lse.mT[block.queries].T[..., None]
             grad_scores = (probabilities * grad_probabilities).masked_fill(probabilities == 0, 0)
             if grad_bias is not None:
                 grad_bias[block.pairs] = grad_scores
-            grad_products = grad_scores * block.slope
+            grad_products = (grad_scores * block.slope).masked_fill(probabilities == 0, 0)
             grad_q[block.queries] = (grad_products @ block.k).transpose(0, 1)
             terms = (grad_products.mT @ block.q, (probabilities * block.kept).mT @ upstream)
             for total, term in zip(sums, terms, strict=True):

@@ -128,6 +128,15 @@ def test_nothing_is_written_past_a_gradient(device, mask, mode):
     problem.verify(dict(zip(("dq", "dk", "dv"), inner, strict=True)))
 
 
+@pytest.mark.parametrize("mask", ["causal", "top_left"])
+@pytest.mark.parametrize(
+    ("mode", "lengths"), [("batch", [(70, 300)]), ("batch", [(290, 33)]), ("packed", RAGGED)]
+)
+def test_unused_rows_reach_nothing(device, mask, mode, lengths):
+    problem = problem_of(device, lengths, mode, mask)
+    problem.verify(problem.with_unused_rows(NAN).ours_on("aiter"))
+
+
 def test_the_longest_length_is_not_trusted(device):
     problem = problem_of(device, [(3, 3), (300, 270)], "packed", "causal")
     problem.options.update(max_seqlen_q=1, max_seqlen_k=1)

@@ -1,6 +1,7 @@
 """Random attention problems, and their check against float64 and against torch in the same dtype."""
 
 import contextlib
+import copy
 import itertools
 from dataclasses import dataclass, field
 from unittest import mock
@@ -9,19 +10,29 @@ import pytest
 import torch
 
 import jitops
-from jitops.ops import attention_bwd, attention_table
+from jitops.ops import attention_bwd, attention_fwd, attention_table
 from jitops.reference.attention_dropout import keeps
 
 NAN = float("nan")
-GPU_KINDS = attention_table.kinds_on("cuda") if torch.cuda.is_available() else ["portable"]
-ON_GPU = [
-    pytest.param("cuda", kind, marks=pytest.mark.gpu, id=f"gpu-{kind}")
-    for kind in ("hopper", "portable")
-    if kind in GPU_KINDS
-]
+GPU_KINDS = attention_table.kinds_on("cuda") if torch.cuda.is_available() else None
+
+
+def _on_gpu(kind):
+    # Without a GPU, the gpu mark gives the reason.
+    absent = pytest.mark.skipif(
+        bool(GPU_KINDS) and kind not in GPU_KINDS, reason=f"this GPU has no {kind} kernels"
+    )
+    return pytest.param("cuda", kind, marks=[pytest.mark.gpu, absent], id=f"gpu-{kind}")
+
+
+ON_GPU = [_on_gpu("hopper"), _on_gpu("portable")]
 each_kind_on_gpu = pytest.mark.parametrize(("device", "kind"), ON_GPU)
 each_kind = pytest.mark.parametrize(
     ("device", "kind"), [pytest.param("cpu", "portable", id="cpu-portable"), *ON_GPU]
+)
+each_kind_and_the_fallback = pytest.mark.parametrize(
+    ("device", "kind"),
+    [pytest.param("cpu", kind, id=f"cpu-{kind}") for kind in ("portable", "fallback")] + ON_GPU,
 )
 portable_only = pytest.mark.parametrize("kind", ["portable"])
 
@@ -36,6 +47,18 @@ def poisoned_allocations():
             yield
     finally:
         torch._C._set_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def falling_back():
+    with (
+        mock.patch.object(attention_fwd, "choose", lambda *_: attention_fwd._in_torch),
+        mock.patch.object(attention_bwd, "_forwards_in_torch", set()),
+        attention_table.watching() as taken,
+        poisoned_allocations(),
+    ):
+        yield
+    assert not taken
 
 
 @contextlib.contextmanager
@@ -162,6 +185,24 @@ class Problem:
     def ours(self):
         return self.differentiate(lambda q, k, v, bias: self.forward(q, k, v, bias=bias))
 
+    def ours_on(self, kind):
+        too_wide_for_hopper = attention_table.padded_sizes(*self.case.sizes) == (256, 256)
+        backward_kind = "portable" if too_wide_for_hopper else kind
+        with falling_back() if kind == "fallback" else running_on(kind, backward_kind):
+            return self.ours()
+
+    def with_unused_rows(self, value):
+        """A copy with this value in the queries that see no key, and in the keys that no query sees."""
+        used_queries, used_keys = (torch.zeros_like(x[..., 0], dtype=torch.bool) for x in (self.q, self.k))
+        for b, queries, keys, q_b, k_b, _ in self._sequences(self.q.double(), self.k.double(), self.v):
+            visible = self._attend_once(b, q_b * 0, k_b, self.bias)[0] > 0
+            used_queries[queries] = visible.any(2).T
+            used_keys[keys] = visible.any(1).unflatten(0, (self.k.shape[-2], -1)).any(1).T
+        spoilt = copy.copy(self)
+        spoilt.q, spoilt.grad_out = (x.where(used_queries[..., None], value) for x in (self.q, self.grad_out))
+        spoilt.k, spoilt.v = (x.where(used_keys[..., None], value) for x in (self.k, self.v))
+        return spoilt
+
     def _bias_of(self, bias, b, queries, keys):
         if self.packed and bias.ndim == 2:
             return bias[self.queries[b]][:, :keys]
@@ -283,8 +324,6 @@ class Problem:
 def check(case, device, kind):
     """Runs a case, forward and backward, on one kind of kernels."""
     problem = Problem(case, device)
-    too_wide_for_hopper = attention_table.padded_sizes(*case.sizes) == (256, 256)
-    with running_on(kind, "portable" if too_wide_for_hopper else kind):
-        actual = problem.ours()
+    actual = problem.ours_on(kind)
     problem.verify(actual)
     return problem, actual

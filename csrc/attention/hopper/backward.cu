@@ -2,6 +2,7 @@
 // sums grad_k and grad_v for 64 of them over the queries that one warp loads. Scores are kept transposed, a
 // row to a key. Two more threads add each step's grad_q to sums in global memory.
 #include "../../hopper/multiply.h"
+#include "../exponents.h"
 #include "schedule.h"
 
 namespace attention::backward {
@@ -19,9 +20,10 @@ struct Tile {
   RowsAt keys;  // the head is that of grad_k
   Band band;
   int first_key;
-  int last_query;  // the first of the last block of queries. Blocks go from there down.
-  int blocks;      // -1 after the last tile
-  int heads;       // of queries, for each block
+  int query_start;  // the sequence's row in the tensors
+  int last_query;   // the first of the last block of queries. Blocks go from there down.
+  int blocks;       // -1 after the last tile
+  int heads;        // of queries, for each block
   QueryBlock* last_block;
 };
 
@@ -62,16 +64,18 @@ JITOPS_DEVICE void produce(const Plan& plan, Shared& shared) {
 
     const Band band = Band::of(p, queries.length, keys.length);
     const Range blocks = blocks_of<kBlockQueries>(band.queries_of(first_key, kTileKeys));
-    RowsAt kv = RowsAt{work.batch, work.head, keys.start, keys.length}.skip(first_key);
+    const Range seen = band.seen_keys(), seeing = band.seeing_queries();
+    const RowsAt grads = RowsAt{work.batch, work.head, keys.start, keys.length}.skip(first_key);
+    const RowsAt kv =
+        RowsAt{work.batch, work.head / (plan.grad_heads / p.key_heads), keys.start, seen.end}.skip(first_key);
     QueryBlock* first_block = plan.scratch.blocks + first_tile<kBlockQueries>(p.queries, work.batch) +
                               int64_t(work.head * heads) * plan.scratch.blocks_per_head;
-    const RowsAt grads = kv;
-    kv.head /= plan.grad_heads / p.key_heads;
     Barrier& posted = shared.work.acquire(tiles);
     if (is_elected()) {
       shared.tiles[tiles % 2] = {grads,
                                  band,
                                  first_key,
+                                 queries.start,
                                  (blocks.end - 1) * kBlockQueries,
                                  blocks.end - blocks.begin,
                                  heads,
@@ -81,26 +85,29 @@ JITOPS_DEVICE void produce(const Plan& plan, Shared& shared) {
     }
     __syncwarp();
 
-    auto load_keys = [&] {
-      loader.load_padded(shared.values.acquire(tiles), kv, into(shared.v, plan.v));
-      loader.load_padded(shared.keys.acquire(tiles), kv, into(shared.k, plan.k));
-    };
     JITOPS_NO_UNROLL
     for (int block = blocks.end - 1; block >= blocks.begin; --block) {
       JITOPS_NO_UNROLL
       for (int head = 0; head < heads; ++head, ++step) {
-        const RowsAt at = RowsAt{work.batch, work.head * heads + head, queries.start, queries.length}.skip(
+        const RowsAt at = RowsAt{work.batch, work.head * heads + head, queries.start, seeing.end}.skip(
             block * kBlockQueries);
         const int stage = shared.queries.stage(step);
         const QueryBlock& scratch = first_block[int64_t(head) * plan.scratch.blocks_per_head + block];
-        loader.load_padded(shared.queries.acquire(step), at, into(shared.q[stage], plan.q),
-                           into(shared.grad_out[stage], plan.grad_out),
+        loader.load_padded(shared.queries.acquire(step), at, seeing.begin - block * kBlockQueries,
+                           into(shared.q[stage], plan.q), into(shared.grad_out[stage], plan.grad_out),
                            into(shared.statistics[stage], &scratch.statistics));
         // The first queries need not wait for the last tile to end.
-        if (block == blocks.end - 1 && head == 0) load_keys();
+        if (block == blocks.end - 1 && head == 0) {
+          loader.load_padded(shared.values.acquire(tiles), kv, seen.begin - first_key,
+                             into(shared.v, plan.v));
+          loader.load_padded(shared.keys.acquire(tiles), kv, seen.begin - first_key, into(shared.k, plan.k));
+        }
       }
     }
-    if (blocks.begin == blocks.end) load_keys();
+    if (blocks.begin == blocks.end) {
+      loader.load(shared.values.acquire(tiles), kv, into(shared.v, plan.v));
+      loader.load(shared.keys.acquire(tiles), kv, into(shared.k, plan.k));
+    }
     ++tiles;
   }
   Barrier& posted = shared.work.acquire(tiles);
@@ -167,7 +174,7 @@ class Consumer {
       shared_.values.await(tiles_), shared_.keys.await(tiles_);
       JITOPS_NO_UNROLL
       for (int left = blocks * heads; left; --left, ++step_) {
-        step(tile, query, query < first_whole || query > last_whole, left == 1);
+        step(tile, query, head, query < first_whole || query > last_whole, left == 1);
         if (++head == heads) head = 0, query -= kBlockQueries;
       }
       if (!blocks) shared_.values.release(tiles_), shared_.keys.release(tiles_);
@@ -180,7 +187,7 @@ class Consumer {
   using Scores = Fragment<kBlockQueries>;
   using NarrowScores = NarrowFragment<Element, kBlockQueries>;
 
-  JITOPS_DEVICE void step(const Tile& tile, int query, bool masked, bool last) {
+  JITOPS_DEVICE void step(const Tile& tile, int query, int head, bool masked, bool last) {
     const int stage = shared_.queries.await(step_);
     const auto q = shared_.q[stage].view();
     const auto grad_out = shared_.grad_out[stage].view();
@@ -191,8 +198,12 @@ class Consumer {
     Scores scores, grads;
     multiply(scores, k, transposed(q));
     if (kRoomy) multiply(grads, v, transposed(grad_out));
+    const bool huge = uniform(statistics.has_huge_rows);
     await_products<kRoomy>(scores);
-    if (masked) mask(scores, tile, query);
+    if (masked || huge) {
+      mask(scores, tile, query);
+      if (huge) move_huge_rows(scores, statistics, tile, query, head);
+    }
     weigh(scores, statistics);
     NarrowScores weights = narrow<Element>(scores);
 
@@ -252,12 +263,25 @@ class Consumer {
     }
   }
 
+  JITOPS_DEVICE void move_huge_rows(Scores& scores, const Statistics& statistics, const Tile& tile, int query,
+                                    int head) const {
+    const float* lse = plan_.lse.at(tile.query_start, tile.keys.batch, tile.keys.head * tile.heads + head);
+    JITOPS_UNROLL
+    for (int pair = 0; pair < scores.kCount / 2; ++pair) {
+      const int i = pair / 2 * 4 + pair % 2, column = scores.column(i);  // value i + 2 has the same column
+      // Under wrong offsets the statistics may be another sequence's.
+      const float total = __ldg(lse + min(query + column, tile.band.queries - 1) * plan_.lse.row_stride);
+      if (needs_lse(statistics.offset[column]))
+        scores[i] = less_lse(scores[i], plan_.problem.scale, total),
+        scores[i + 2] = less_lse(scores[i + 2], plan_.problem.scale, total);
+    }
+  }
+
   JITOPS_DEVICE void weigh(Scores& scores, const Statistics& statistics) const {
-    const float scale = plan_.problem.scale * kLog2E;
     JITOPS_UNROLL
     for (int i = 0; i < scores.kCount; ++i)
-      scores[i] = jitops::approximate_exp2(
-          fmaf(scores[i], scale, -jitops::load<2>(statistics.lse + scores.column(i & ~3))[i % 2]));
+      scores[i] = weight_of(scores[i], plan_.problem.scale,
+                            jitops::load<2>(statistics.offset + scores.column(i & ~3))[i % 2]);
   }
 
   // From the gradients of the weights to those of the scores.

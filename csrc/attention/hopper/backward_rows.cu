@@ -1,6 +1,7 @@
 // The kernels before and after the backward's main one. A block does one QueryBlock.
 #include <jitops/wave.h>
 
+#include "../exponents.h"
 #include "schedule.h"
 
 namespace attention::backward {
@@ -67,8 +68,10 @@ extern "C" __global__ void __launch_bounds__(kRowThreads)
     sum = jitops::wave_reduce(has_columns ? sum : 0, jitops::Sum(), kLanes);
     if (lane == pass) delta = sum;
   }
+  const bool has_huge_rows = __syncthreads_or(needs_lse(offset_of_lse(lse)));
+  if (threadIdx.x == 0) place.block->statistics.has_huge_rows = has_huge_rows;
   if (lane >= kPasses) return;
-  place.block->statistics.lse[row] = lse == -INFINITY ? INFINITY : lse * kLog2E;
+  place.block->statistics.offset[row] = offset_of_lse(lse);
   place.block->statistics.delta[row] = lse == -INFINITY ? 0 : delta - grad_lse;
 }
 

@@ -42,7 +42,7 @@ JITOPS_DEVICE void produce(const Plan& plan, Shared& shared) {
   Loader loader(shared.landed);
   RowsAt values;  // they are needed one step after their keys
   auto load_values = [&] {
-    loader.load_padded(shared.values.acquire(step - 1), values,
+    loader.load_padded(shared.values.acquire(step - 1), values, 0,
                        into(shared.v[shared.values.stage(step - 1)], plan.v));
   };
   for (int index = blockIdx.x; index < schedule.tiles;
@@ -54,11 +54,14 @@ JITOPS_DEVICE void produce(const Plan& plan, Shared& shared) {
     const int first_query = max(end_query - kTileQueries, 0);
     if (!work.ranks || end_query <= 0) continue;
 
-    const Band band = Band::of(p, queries.length, keys.length);
+    // The tile is told of no key that the sequence's queries all miss: a weight of 0 does not undo a NaN.
+    const Band whole = Band::of(p, queries.length, keys.length);
+    const Range seen = whole.seen_keys();
+    const Band band = whole.over_keys(seen);
     Range blocks = blocks_of<kBlockKeys>(band.keys_of(first_query, end_query - first_query));
     blocks.end = max(blocks.end, 1);  // queries that see nothing attend to one masked block
     const RowsAt q = RowsAt{work.batch, work.head, queries.start, end_query}.skip(first_query);
-    const RowsAt kv{work.batch, work.head / (p.heads / p.key_heads), keys.start, keys.length};
+    const RowsAt kv{work.batch, work.head / (p.heads / p.key_heads), keys.start + seen.begin, band.keys};
     if (is_elected()) {
       shared.tiles[tiles % kTileSlots] = {q, band, first_query, (blocks.end - 1) * kBlockKeys,
                                           blocks.end - blocks.begin};

@@ -16,9 +16,9 @@ void encode(hopper::RowsMap<BoxRows>& map, const Problem& p, Rows<Type> tensor, 
 
 inline void check_supported(const Problem& p, const Extras& extras) {
   JITOPS_CHECK(
-      p.aligned && p.scale > 0 && !extras.soft_cap && !extras.bias.data && !extras.slopes.data &&
+      p.aligned && is_usual_scale(p.scale) && !extras.soft_cap && !extras.bias.data && !extras.slopes.data &&
           !extras.dropout,
-      "the Hopper kernels need aligned rows, a positive scale, and no soft cap, bias, ALiBi or dropout");
+      "the Hopper kernels need aligned rows, a usual scale, and no soft cap, bias, ALiBi or dropout");
 }
 
 inline Schedule schedule_for(int64_t tiles) {

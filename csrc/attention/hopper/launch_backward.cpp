@@ -17,6 +17,7 @@ void attention::run(const BackwardParams& p) {
   encode(plan.grad_out, p, p.grad_out, p.queries, p.heads, p.head_v);
   encode(plan.k, p, p.k, p.keys, p.key_heads, p.head_qk);
   encode(plan.v, p, p.v, p.keys, p.key_heads, p.head_v);
+  plan.lse = p.lse;
   plan.grad_k = p.grad_k, plan.grad_v = p.grad_v;
   plan.problem = p;
   plan.grad_heads = p.grad_heads;

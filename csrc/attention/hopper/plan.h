@@ -51,8 +51,9 @@ struct alignas(16) Share {
 };
 
 struct alignas(16) Statistics {
-  float lse[kBlockQueries];    // to base 2; +inf for a row that sees no key or does not exist
-  float delta[kBlockQueries];  // the sum of out * grad_out, less grad_lse
+  float offset[kBlockQueries];  // see offset_of_lse(); -inf for a row that does not exist
+  float delta[kBlockQueries];   // the sum of out * grad_out, less grad_lse
+  uint32_t has_huge_rows;       // whether any offset needs_lse()
 };
 
 // The scratch memory of one block of queries and one head.
@@ -71,6 +72,7 @@ struct Plan {
   hopper::RowsMap<kBlockQueries> q, grad_out;
   hopper::RowsMap<kTileKeys> k, v;
   Problem problem;
+  Rows<const float> lse;
   Rows<Element> grad_k, grad_v;
   int grad_heads;
   bool deterministic;

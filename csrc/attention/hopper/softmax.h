@@ -4,6 +4,7 @@
 #include <jitops/wave.h>
 
 #include "../../hopper/tiles.h"
+#include "../exponents.h"
 #include "plan.h"
 
 namespace attention {
@@ -12,32 +13,30 @@ using RowPair = jitops::Vector<float, 2>;
 
 class OnlineSoftmax {
  public:
-  JITOPS_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale * kLog2E) {}
+  JITOPS_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
   // Turns the first scores of new rows into weights.
   template <int Keys>
   JITOPS_DEVICE void begin(hopper::Fragment<Keys>& scores) {
-    const RowPair peak = peak_of(scores);
+    const RowPair highest = highest_of(scores);
     JITOPS_UNROLL
-    for (int row = 0; row < 2; ++row) base_[row] = fmaxf(across_row(peak[row], jitops::Max()), kLowest);
+    for (int row = 0; row < 2; ++row) peaks_[row] = Peak(across_row(highest[row], jitops::Max()));
+    adopt_peaks(scores);
     sum_ = exponentiate(scores);
   }
 
   // Turns further scores into weights. If it returns true, the earlier weights' sums need `correction`.
   template <int Keys>
   JITOPS_DEVICE bool extend(hopper::Fragment<Keys>& scores, RowPair& correction) {
-    const RowPair peak = peak_of(scores);
-    const bool moved = __any_sync(~0u, fmaxf(peak[0] - base_[0], peak[1] - base_[1]) > kSlack);
+    const RowPair highest = highest_of(scores);
+    const bool moved = __any_sync(~0u, fmaxf(highest[0] - limit_[0], highest[1] - limit_[1]) > 0);
     if (moved) {
       JITOPS_UNROLL
       for (int row = 0; row < 2; ++row) {
-        // Each row decides for itself, so that its bits do not depend on its neighbours.
-        const float highest = across_row(peak[row], jitops::Max());
-        const float base = highest - base_[row] > kSlack ? highest : base_[row];
-        correction[row] = jitops::approximate_exp2(base_[row] - base);
+        correction[row] = peaks_[row].follow(across_row(highest[row], jitops::Max()), scale_);
         sum_[row] *= correction[row];
-        base_[row] = base;
       }
+      adopt_peaks(scores);
     }
     sum_ = jitops::Sum()(sum_, exponentiate(scores));
     return moved;
@@ -54,28 +53,34 @@ class OnlineSoftmax {
     for (int row = 0; row < 2; ++row) {
       const float sum = across_row(sum_[row], jitops::Sum());
       totals.normaliser[row] = sum == 0 ? 0 : jitops::approximate_reciprocal(sum);
-      totals.lse[row] = (base_[row] + __log2f(sum)) * (1 / kLog2E);
+      totals.lse[row] = peaks_[row].lse(__logf(sum), scale_);
     }
     return totals;
   }
 
  private:
-  // Weights may grow to 2^kSlack before the base follows the maximum, which spares most corrections.
-  static constexpr float kSlack = 8;
-  // Finite, so that a row of -inf has weights of 0.
-  static constexpr float kLowest = -3e38f;
-
   template <class Combine>
   static JITOPS_DEVICE float across_row(float value, Combine combine) {
     return jitops::wave_reduce(value, combine, 4);
   }
 
   template <int Keys>
-  JITOPS_DEVICE RowPair peak_of(const hopper::Fragment<Keys>& scores) const {
-    float peak[4] = {scores[0], scores[1], scores[2], scores[3]};
+  static JITOPS_DEVICE RowPair highest_of(const hopper::Fragment<Keys>& scores) {
+    float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
     JITOPS_UNROLL
-    for (int i = 4; i < scores.kCount; ++i) peak[i % 4] = fmaxf(peak[i % 4], scores[i]);
-    return {fmaxf(peak[0], peak[1]) * scale_, fmaxf(peak[2], peak[3]) * scale_};
+    for (int i = 4; i < scores.kCount; ++i) highest[i % 4] = fmaxf(highest[i % 4], scores[i]);
+    return {fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3])};
+  }
+
+  // Any row of huge scores moves to its origin.
+  template <int Keys>
+  JITOPS_DEVICE void adopt_peaks(hopper::Fragment<Keys>& scores) {
+    JITOPS_UNROLL
+    for (int row = 0; row < 2; ++row)
+      offset_[row] = peaks_[row].offset_from_origin(scale_), limit_[row] = peaks_[row].limit(scale_);
+    if (!__any_sync(~0u, fminf(limit_[0], limit_[1]) == -kInfinity)) return;
+    JITOPS_UNROLL
+    for (int i = 0; i < scores.kCount; ++i) scores[i] -= peaks_[scores.half(i)].origin(scale_);
   }
 
   template <int Keys>
@@ -83,15 +88,16 @@ class OnlineSoftmax {
     RowPair sum{-0.f, -0.f};
     JITOPS_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
-      scores[i] = jitops::approximate_exp2(fmaf(scores[i], scale_, -base_[scores.half(i)]));
+      scores[i] = weight_of(scores[i], scale_, offset_[scores.half(i)]);
       sum[scores.half(i)] += scores[i];
     }
     return sum;
   }
 
   float scale_;
-  RowPair base_;  // what is taken from scaled scores, to base 2
-  RowPair sum_;   // of this thread's weights
+  Peak peaks_[2];
+  RowPair offset_, limit_;  // kept, since each step waits for them
+  RowPair sum_;             // of this thread's weights
 };
 
 }  // namespace attention

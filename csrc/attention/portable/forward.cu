@@ -8,18 +8,21 @@ template <class T>
 class RunningSoftmax {
  public:
   JITOPS_DEVICE explicit RunningSoftmax(const Scoring<T>& scoring) : scoring_(scoring) {
-    repeat<kLaneRows>([&](int r) { peak_[r] = -kInfinity, sum_[r] = 0; });
+    repeat<kLaneRows>([&](int r) { sum_[r] = 0; });
   }
 
   // Turns scores into weights, and keeps `out`, the weighted sum so far, on the same scale.
   JITOPS_DEVICE void weigh(ScoreTile<T>& tile, Tile<T, kHeadV>& out) {
     PerRow<T> highest;
     tile.each([&](float x, int r, int c) { highest[r] = c == 0 ? x : fmaxf(highest[r], x); });
-    bool outgrown = false;
-    repeat<kLaneRows>([&](int r) { outgrown |= highest[r] * scoring_.unit() > peak_[r] + kHeadroom; });
-    if (any_in_team(outgrown)) raise_peaks(highest, out);
-    tile.each(
-        [&](float& x, int r, int) { sum_[r] += x = scoring_.weight(x, scoring_.offset(finite_peak(r))); });
+    bool unsettled = false;
+    PerRow<T> offset;
+    repeat<kLaneRows>([&](int r) {
+      unsettled |= peaks_[r].is_unsettled(highest[r], scoring_.unit());
+      offset[r] = peaks_[r].offset(scoring_.unit());
+    });
+    if (any_in_team(unsettled)) follow(highest, out), offset = move_huge_rows(tile);
+    tile.each([&](float& x, int r, int) { sum_[r] += x = weight_of(x, scoring_.unit(), offset[r]); });
   }
 
   // Completes `out`, and returns the rows' log-sum-exp.
@@ -28,7 +31,7 @@ class RunningSoftmax {
     repeat<kLaneRows>([&](int r) {
       const float sum = across_row(sum_[r], jitops::Sum());
       factor[r] = sum == 0 ? 0 : scoring_.rescale() / sum;
-      lse[r] = peak_[r] + logf(sum);
+      lse[r] = peaks_[r].lse(logf(sum), scoring_.unit());
     });
     out.each([&](float& x, int r, int) { x *= factor[r]; });
     return lse;
@@ -36,25 +39,27 @@ class RunningSoftmax {
 
  private:
   static constexpr int kLaneRows = ScoreTile<T>::kLaneRows;
-  // A peak may lag this far behind its row's maximum, so that few steps rescale. exp of it fits a float16.
-  static constexpr float kHeadroom = 5;
 
-  // A row that has seen no key yet must not subtract -inf from -inf.
-  JITOPS_DEVICE float finite_peak(int r) const { return peak_[r] == -kInfinity ? 0 : peak_[r]; }
-
-  JITOPS_DEVICE void raise_peaks(const PerRow<T>& highest, Tile<T, kHeadV>& out) {
+  JITOPS_DEVICE void follow(const PerRow<T>& highest, Tile<T, kHeadV>& out) {
     PerRow<T> factor;
     repeat<kLaneRows>([&](int r) {
-      const float old = peak_[r];
-      peak_[r] = fmaxf(old, across_row(highest[r], jitops::Max()) * scoring_.unit());
-      factor[r] = jitops::approximate_exp2((old - finite_peak(r)) * kLog2E);
+      factor[r] = peaks_[r].follow(across_row(highest[r], jitops::Max()), scoring_.unit());
       sum_[r] *= factor[r];
     });
     out.each([&](float& x, int r, int) { x *= factor[r]; });
   }
 
+  // Moves any row of huge scores to its origin. Returns the offsets that then apply.
+  JITOPS_DEVICE PerRow<T> move_huge_rows(ScoreTile<T>& tile) const {
+    tile.each([&](float& x, int r, int) { x -= peaks_[r].origin(scoring_.unit()); });
+    PerRow<T> offset;
+    repeat<kLaneRows>([&](int r) { offset[r] = peaks_[r].offset_from_origin(scoring_.unit()); });
+    return offset;
+  }
+
   const Scoring<T>& scoring_;
-  PerRow<T> peak_, sum_;  // the latter of this lane's columns only
+  Peak peaks_[kLaneRows];
+  PerRow<T> sum_;  // of this lane's columns only
 };
 
 template <class T>
@@ -75,11 +80,11 @@ JITOPS_DEVICE void forward(const ForwardParams& p, const Grid& grid) {
     if (at.team_skips(key)) continue;
 
     ScoreTile<T> tile = dot_rows(q, step.qk);
-    scoring.score(tile, key);
+    const bool hides = scoring.score(tile, key).hides;
     softmax.weigh(tile, out);
     const ScoreTile<T> kept = scoring.survivors(key);
     tile.each([&](float& weight, int r, int c) { weight *= kept(r, c); });
-    accumulate<T>(out, tile, step.v);
+    add_weighted<T>(out, tile, step.v, hides);
   }
 
   const PerRow<T> lse = softmax.finish(out);

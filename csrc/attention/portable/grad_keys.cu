@@ -4,6 +4,15 @@
 
 namespace attention::portable {
 
+template <class T>
+JITOPS_DEVICE bool has_huge_rows(const Step& step) {
+  bool found = false;
+  repeat<(T::kStep + kTeamSize - 1) / kTeamSize>([&](int i) {
+    found |= needs_lse(step.totals[(i * kTeamSize + threadIdx.x % kTeamSize) % T::kStep].offset);
+  });
+  return any_in_team(found);
+}
+
 template <class T, bool OfKeys, bool OfValues>
 JITOPS_DEVICE void sum_gradients(const BackwardParams& p, const Place<T>& at) {
   const int key_head = at.head / (p.grad_heads / p.key_heads);
@@ -22,23 +31,31 @@ JITOPS_DEVICE void sum_gradients(const BackwardParams& p, const Place<T>& at) {
       const Step step = stream.next();
       if (at.team_skips(query)) continue;
 
+      const bool is_any_huge = has_huge_rows<T>(step);
       ScoreTile<T> probabilities = dot_rows(k, step.qk);
-      const ScoreTile<T> derivatives = scoring.score(probabilities, query), kept = scoring.survivors(query);
+      Scored<T> scored = scoring.score(probabilities, query);
+      if (is_any_huge)
+        probabilities.each([&](float& x, int, int c) {
+          if (needs_lse(step.totals[column_of(c)].offset))
+            x = less_lse(x, scoring.unit(), *at.query_rows(p.lse, head).at(query + column_of(c), 0));
+        });
+      const ScoreTile<T> kept = scoring.survivors(query);
       ScoreTile<T> grads{};
-      if constexpr (OfKeys) grads = dot_rows(v, step.v);
+      if constexpr (OfKeys) grads = dot_rows(v, step.v), scored.forget_hidden(probabilities, grads);
       probabilities.each([&](float& x, int r, int c) {
         const RowTotals totals = step.totals[column_of(c)];
-        x = scoring.weight(x, totals.offset);
-        grads(r, c) = x * (grads(r, c) * kept(r, c) * scoring.rescale() - totals.delta) * derivatives(r, c);
+        x = weight_of(x, scoring.unit(), totals.offset);
+        grads(r, c) =
+            x * (grads(r, c) * kept(r, c) * scoring.rescale() - totals.delta) * scored.derivatives(r, c);
         x *= kept(r, c);
       });
-      if constexpr (OfValues) accumulate<T>(grad_v, probabilities, step.v);
-      if constexpr (OfKeys) accumulate<T>(grad_k, grads, step.qk);
+      if constexpr (OfValues) add_weighted<T>(grad_v, probabilities, step.v, scored.hides);
+      if constexpr (OfKeys) add_weighted<T>(grad_k, grads, step.qk, scored.hides);
     }
   }
 
   if constexpr (OfKeys) {
-    grad_k.each([&](float& x, int, int) { x *= p.scale; });
+    at.finish_gradient(grad_k, p.scale);
     write_rows<T, kHeadQK>(at.key_rows(p.grad_k, at.head, p.head_qk).from_row(at.team_row), grad_k);
   }
   if constexpr (OfValues) {

@@ -18,13 +18,12 @@ JITOPS_DEVICE float dot_of_row(const Input& out, const Input& grad_out, int row)
 }
 
 template <class T>
-JITOPS_DEVICE RowTotals find_totals(const BackwardParams& p, const Place<T>& at, int query) {
+JITOPS_DEVICE RowTotals find_totals(const BackwardParams& p, const Place<T>& at, int query, float lse) {
   float delta = dot_of_row<T>(at.query_rows(p.out, at.head, p.head_v),
                               at.query_rows(p.grad_out, at.head, p.head_v), query);
-  const float lse = query < at.queries.length ? *at.query_rows(p.lse, at.head).at(query, 0) : -kInfinity;
   if (lse == -kInfinity) return {-kInfinity, 0};  // every probability is 0
   if (p.grad_lse.data) delta -= *at.query_rows(p.grad_lse, at.head).at(query, 0);
-  return {Scoring<T>::offset(lse), delta};
+  return {offset_of_lse(lse), delta};
 }
 
 template <class T>
@@ -37,11 +36,16 @@ JITOPS_DEVICE void grad_queries(const BackwardParams& p, const Grid& grid) {
   stream.open(keys, at.key_rows(p.k, key_head, p.head_qk), at.key_rows(p.v, key_head, p.head_v));
 
   PerRow<T, RowTotals> totals;
+  PerRow<T> lse;
+  bool is_any_huge = false;
   repeat<ScoreTile<T>::kLaneRows>([&](int r) {
     const int query = at.team_row + row_of(r);
-    totals[r] = find_totals(p, at, query);
+    lse[r] = query < at.queries.length ? *at.query_rows(p.lse, at.head).at(query, 0) : -kInfinity;
+    totals[r] = find_totals(p, at, query, lse[r]);
+    is_any_huge |= needs_lse(totals[r].offset);
     if (query < at.queries.length && lane_in_row() == 0) at.totals(p, at.head)[query] = totals[r];
   });
+  is_any_huge = any_in_team(is_any_huge);
   const Held<T, kHeadQK> q(at.query_rows(p.q, at.head, p.head_qk).from_row(at.team_row), T::kHeldQKAt);
   const Held<T, kHeadV> grad_out(at.query_rows(p.grad_out, at.head, p.head_v).from_row(at.team_row),
                                  T::kHeldVAt);
@@ -52,18 +56,24 @@ JITOPS_DEVICE void grad_queries(const BackwardParams& p, const Grid& grid) {
     if (at.team_skips(key)) continue;
 
     ScoreTile<T> scores = dot_rows(q, step.qk);
-    const ScoreTile<T> derivatives = scoring.score(scores, key), kept = scoring.survivors(key);
+    Scored<T> scored = scoring.score(scores, key);
+    if (is_any_huge)
+      scores.each([&](float& x, int r, int) {
+        if (needs_lse(totals[r].offset)) x = less_lse(x, scoring.unit(), lse[r]);
+      });
+    const ScoreTile<T> kept = scoring.survivors(key);
     ScoreTile<T> grads = dot_rows(grad_out, step.v);
+    scored.forget_hidden(scores, grads);
     grads.each([&](float& grad, int r, int c) {
-      const float probability = scoring.weight(scores(r, c), totals[r].offset);
+      const float probability = weight_of(scores(r, c), scoring.unit(), totals[r].offset);
       grad = probability * (grad * kept(r, c) * scoring.rescale() - totals[r].delta);
     });
     scoring.write_grad_bias(p.grad_bias, grads, key);
-    grads.each([&](float& grad, int r, int c) { grad *= derivatives(r, c); });
-    accumulate<T>(grad_q, grads, step.qk);
+    grads.each([&](float& grad, int r, int c) { grad *= scored.derivatives(r, c); });
+    add_weighted<T>(grad_q, grads, step.qk, scored.hides);
   }
 
-  grad_q.each([&](float& x, int, int) { x *= p.scale; });
+  at.finish_gradient(grad_q, p.scale);
   write_rows<T, kHeadQK>(at.query_rows(p.grad_q, at.head, p.head_qk).from_row(at.team_row), grad_q);
 }
 

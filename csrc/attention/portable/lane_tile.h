@@ -25,6 +25,17 @@ struct LaneTile {
   }
 };
 
+// Some of a lane's columns of a tile of scores, and so some of a step's rows.
+struct ColumnSet {
+  uint32_t bits = ~0u;
+
+  JITOPS_DEVICE bool has(int c) const { return bits >> c & 1; }
+  // Of two elements, for the columns c and c + 1, zeroes those that are not in the set.
+  JITOPS_DEVICE uint32_t filter(uint32_t pair, int c) const {
+    return pair & ((has(c) ? 0xffffu : 0) | (has(c + 1) ? 0xffff0000u : 0));
+  }
+};
+
 // Calls visit(i) for each i below Count, unrolled so that arrays indexed by it stay in registers.
 template <int Count, class Visit>
 JITOPS_DEVICE void repeat(Visit visit) {

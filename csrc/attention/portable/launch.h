@@ -11,11 +11,8 @@ namespace attention::portable {
 template <class Params>
 bool needs_general_kernel(const Params& p) {
   const Extras& extras = p.extras;
-  // The fast kernel scales a score after the mask and the maximum, which takes a positive scale. It rounds
-  // the score and the maximum differently, which takes scores far below 2^24.
-  const bool is_usual_scale = p.scale > 1e-20f && p.scale <= 8;
-  return !p.aligned || !is_usual_scale || extras.soft_cap != 0 || extras.bias.data || extras.slopes.data ||
-         extras.dropout > 0;
+  return !p.aligned || !is_usual_scale(p.scale) || extras.soft_cap != 0 || extras.bias.data ||
+         extras.slopes.data || extras.dropout > 0;
 }
 
 template <class T, class Params>

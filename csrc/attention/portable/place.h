@@ -45,6 +45,15 @@ struct Place {
   }
   JITOPS_DEVICE Range block_reach() const { return reach(block_row, T::kRows); }
 
+  // Scales a held row's gradient. That of a row that meets none is 0, whatever the row holds.
+  template <class Sums>
+  JITOPS_DEVICE void finish_gradient(Sums& sums, float scale) const {
+    sums.each([&](float& x, int r, int) {
+      const Range met = reach(team_row + row_of(r), 1);
+      x = met.begin < met.end ? x * scale : 0;
+    });
+  }
+
   // Whether this team has nothing to do in the step from the streamed row `first` on.
   JITOPS_DEVICE bool team_skips(int first) const {
     const Range range = reach(team_row, T::kTeamRows);

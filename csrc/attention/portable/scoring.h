@@ -2,11 +2,27 @@
 #pragma once
 
 #include "../dropout.h"
+#include "../exponents.h"
 #include "place.h"
 
 namespace attention::portable {
 
-inline constexpr float kInfinity = __builtin_huge_valf();
+// What scoring a tile gives besides its scores.
+template <class T>
+struct Scored {
+  ScoreTile<T> derivatives;  // of the soft cap
+  // Whether the call has a bias and some pair is hidden. The band alone cannot then tell which rows no pair
+  // uses, and those may hold NaN.
+  bool hides = false;
+
+  // Zeroes the gradients of hidden pairs' probabilities.
+  JITOPS_DEVICE void forget_hidden(const ScoreTile<T>& scores, ScoreTile<T>& grads) {
+    if (!hides) return;
+    grads.each([&](float& grad, int r, int c) {
+      if (scores(r, c) == -kInfinity) grad = derivatives(r, c) = 0;
+    });
+  }
+};
 
 // For one head of queries. `first` is always the first streamed row of the tile's step.
 //
@@ -29,26 +45,22 @@ class Scoring {
 
   // What a score of 1 stands for.
   JITOPS_DEVICE float unit() const { return T::kGeneral ? 1 : scale_; }
-  // weight(score, offset(x)) is exp(score * unit() - x).
-  static JITOPS_DEVICE float offset(float x) { return T::kGeneral ? -x : -x * kLog2E; }
-  JITOPS_DEVICE float weight(float score, float offset) const {
-    return jitops::approximate_exp2(T::kGeneral ? (score + offset) * kLog2E
-                                                : fmaf(score, scale_ * kLog2E, offset));
-  }
 
-  // Turns dot products into scores, of -inf where they are masked. Returns the soft cap's derivatives.
-  JITOPS_DEVICE ScoreTile<T> score(ScoreTile<T>& tile, int first) const {
-    ScoreTile<T> derivatives;
-    derivatives.each([](float& derivative, int, int) { derivative = 1; });
+  // Turns dot products into scores, of -inf where they are masked.
+  JITOPS_DEVICE Scored<T> score(ScoreTile<T>& tile, int first) const {
+    Scored<T> scored;
+    scored.derivatives.each([](float& derivative, int, int) { derivative = 1; });
     if constexpr (T::kGeneral) {
-      tile.each([&](float& x, int, int) { x *= scale_; });
-      if (extras_.soft_cap != 0) cap(tile, derivatives);
-      if (extras_.bias.data)
-        extras_.float_bias ? add_bias<float>(tile, first) : add_bias<Element>(tile, first);
+      tile.each([&](float& x, int, int) { x = rounded_product(x, scale_); });
+      if (extras_.soft_cap != 0) cap(tile, scored.derivatives);
+      if (extras_.bias.data) {
+        const bool hides = extras_.float_bias ? add_bias<float>(tile, first) : add_bias<Element>(tile, first);
+        scored.hides = any_in_team(hides) || is_cut(first);
+      }
       if (extras_.slopes.data) add_alibi(tile, first);
     }
     if (is_cut(first)) mask(tile, first);
-    return derivatives;
+    return scored;
   }
 
   // What dropout multiplies each probability by, apart from rescale(): 0 or 1.
@@ -87,24 +99,30 @@ class Scoring {
     const float inverse = 1 / extras_.soft_cap;
     tile.each([&](float& x, int r, int c) {
       const float squashed = tanhf(x * inverse);
-      x = extras_.soft_cap * squashed, derivatives(r, c) = 1 - squashed * squashed;
+      x = rounded_product(extras_.soft_cap, squashed), derivatives(r, c) = 1 - squashed * squashed;
     });
   }
 
-  // Pairs past the end read the last query's or key's bias, which spares each load a branch.
+  // Pairs past the end read the last query's or key's bias, which spares each load a branch. Returns whether
+  // it hid any of this lane's pairs.
   template <class Type>
-  JITOPS_DEVICE void add_bias(ScoreTile<T>& tile, int first) const {
+  JITOPS_DEVICE bool add_bias(ScoreTile<T>& tile, int first) const {
     const Type* bias = static_cast<const Type*>(extras_.bias.data);
     const int last_query = at_.queries.length - 1, last_key = at_.keys.length - 1;
+    float lowest = 0;
     each_pair(tile, first, [&](float& x, int query, int key) {
-      x += jitops::to_float(bias[index(extras_.bias, query < last_query ? query : last_query,
-                                       key < last_key ? key : last_key)]);
+      const float term = jitops::to_float(bias[index(extras_.bias, query < last_query ? query : last_query,
+                                                     key < last_key ? key : last_key)]);
+      x = term == -kInfinity ? term : x + term;
+      lowest = fminf(lowest, term);
     });
+    return lowest == -kInfinity;
   }
 
   JITOPS_DEVICE void add_alibi(ScoreTile<T>& tile, int first) const {
-    each_pair(tile, first,
-              [&](float& x, int query, int key) { x -= slope_ * fabsf(float(query + shift_ - key)); });
+    each_pair(tile, first, [&](float& x, int query, int key) {
+      x = fmaf(-slope_, fabsf(float(query + shift_ - key)), x);
+    });
   }
 
   JITOPS_DEVICE bool is_cut(int first) const {

@@ -24,6 +24,10 @@ JITOPS_DEVICE float across_row(float value, Combine combine) {
   value = combine(value, jitops::shuffle_xor(value, 16));
   return combine(value, jitops::shuffle_xor(value, 32));
 }
+template <class Combine>
+JITOPS_DEVICE uint32_t across_column(uint32_t value, Combine combine) {
+  return jitops::wave_reduce(value, combine, 16);
+}
 // Read from one lane, so that the compiler keeps what follows from it in scalar registers.
 JITOPS_DEVICE int team() { return __builtin_amdgcn_readfirstlane(threadIdx.x / kTeamSize); }
 JITOPS_DEVICE bool any_in_team(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
@@ -180,7 +184,8 @@ JITOPS_DEVICE Tile<T, T::kStep> dot_rows(const Held<T, Width>& held, StagedRows<
 }
 
 template <class T, int Width>
-JITOPS_DEVICE void accumulate(Tile<T, Width>& sums, const Tile<T, T::kStep>& tile, StagedRows<Width> staged) {
+JITOPS_DEVICE void accumulate(Tile<T, Width>& sums, const Tile<T, T::kStep>& tile, StagedRows<Width> staged,
+                              ColumnSet used = {}) {
   constexpr int kLaneRows = T::kTeamRows / 16;
   repeat<T::kStep / 32>([&](int depth) {
     Operand own[kLaneRows];
@@ -193,6 +198,7 @@ JITOPS_DEVICE void accumulate(Tile<T, Width>& sums, const Tile<T, T::kStep>& til
       Operand others[4];
       load_transposed(others, staged, 32 * depth, 64 * across);
       repeat<4>([&](int n) {
+        repeat<4>([&](int i) { others[n][i] = used.filter(others[n][i], 8 * depth + 2 * i); });
         repeat<kLaneRows>([&](int r) { multiply_add(sums, r, 16 * across + 4 * n, others[n], own[r]); });
       });
     });

@@ -22,6 +22,11 @@ template <class Combine>
 JITOPS_DEVICE float across_row(float value, Combine combine) {
   return jitops::wave_reduce(value, combine, kLanesPerRow);
 }
+template <class Combine>
+JITOPS_DEVICE uint32_t across_column(uint32_t value, Combine combine) {
+  repeat<3>([&](int i) { value = combine(value, jitops::shuffle_xor(value, kLanesPerRow << i)); });
+  return value;
+}
 // Read from one lane, so that the compiler knows that branches on it do not diverge.
 JITOPS_DEVICE int team() { return jitops::shuffle(threadIdx.x / kTeamSize, 0); }
 JITOPS_DEVICE bool any_in_team(bool condition) { return __any_sync(~0u, condition); }
@@ -187,7 +192,8 @@ JITOPS_DEVICE Tile<T, T::kStep> dot_rows(const Held<T, Width>& held, StagedRows<
 }
 
 template <class T, int Width>
-JITOPS_DEVICE void accumulate(Tile<T, Width>& sums, const Tile<T, T::kStep>& tile, StagedRows<Width> staged) {
+JITOPS_DEVICE void accumulate(Tile<T, Width>& sums, const Tile<T, T::kStep>& tile, StagedRows<Width> staged,
+                              ColumnSet used = {}) {
   constexpr int kDown = T::kTeamRows / 16;
   repeat<T::kStep / 16>([&](int depth) {
     Operand own[kDown];
@@ -196,7 +202,8 @@ JITOPS_DEVICE void accumulate(Tile<T, Width>& sums, const Tile<T, T::kStep>& til
           [&](int i) { own[down].quarters[i] = narrow_pair(tile, 2 * down + i % 2, 4 * depth + i / 2 * 2); });
     });
     repeat<Width / 16>([&](int across) {
-      const Operand other = load_downwards<true>(staged, 16 * depth, 16 * across);
+      Operand other = load_downwards<true>(staged, 16 * depth, 16 * across);
+      repeat<4>([&](int i) { other.quarters[i] = used.filter(other.quarters[i], 4 * depth + i % 2 * 2); });
       repeat<kDown>([&](int down) { multiply_add(sums, down, across, own[down], other); });
     });
   });

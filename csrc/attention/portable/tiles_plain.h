@@ -19,6 +19,10 @@ template <class Combine>
 JITOPS_DEVICE float across_row(float value, Combine) {
   return value;
 }
+template <class Combine>
+JITOPS_DEVICE uint32_t across_column(uint32_t value, Combine) {
+  return value;
+}
 JITOPS_DEVICE int team() { return threadIdx.x; }
 JITOPS_DEVICE bool any_in_team(bool condition) { return condition; }
 
@@ -75,9 +79,11 @@ JITOPS_DEVICE Tile<T, T::kStep> dot_rows(const Held<T, Width>& held, StagedRows<
 }
 
 template <class T, int Width>
-JITOPS_DEVICE void accumulate(Tile<T, Width>& sums, const Tile<T, T::kStep>& tile, StagedRows<Width> staged) {
+JITOPS_DEVICE void accumulate(Tile<T, Width>& sums, const Tile<T, T::kStep>& tile, StagedRows<Width> staged,
+                              ColumnSet used = {}) {
   JITOPS_NO_UNROLL
   for (int row = 0; row < T::kStep; ++row) {
+    if (!used.has(row)) continue;
     // Rounded as the matrix instructions need it, so that tests without a GPU see the same errors.
     const float weight = jitops::round_to<Element>(tile(0, row));
     JITOPS_NO_UNROLL

@@ -103,7 +103,7 @@ constexpr Shape shape_of(Pass, bool) { return {JITOPS_WAVE_SIZE, 1, 16, 1}; }
 
 // What the backward needs to know of a query's whole row of scores.
 struct alignas(8) RowTotals {
-  float offset;  // from a score to its probability's logarithm
+  float offset;  // see offset_of_lse()
   float delta;   // the row's sum of probability * its gradient, less the LSE's gradient
 };
 // The scratch has them for whole tiles of this many queries, head after head.
