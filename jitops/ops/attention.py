@@ -1,5 +1,6 @@
 """Fused attention with AITER's signatures, and its backward as a function of its own."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -7,27 +8,22 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from jitops.ops import attention_inputs as inputs
 from jitops.ops.arguments import check_integer, given
 from jitops.ops.attention_bwd import gradients
-from jitops.ops.attention_call import Call, with_adjacent_features
+from jitops.ops.attention_call import Call
 from jitops.ops.attention_fwd import attention_forward, attention_forward_out, new_lse_and_scratch
+from jitops.ops.attention_names import respell, spelled
 
 __all__ = ["flash_attn_backward", "flash_attn_func", "flash_attn_varlen_backward", "flash_attn_varlen_func"]
 
 Alignment = Literal["bottom_right", "top_left"]
+Window = Sequence[int] | Tensor
+QKV = tuple[Tensor, Tensor, Tensor]
 Offsets = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
-_LAYOUTS = {3: "[total, H, D]", 4: "[B, S, H, D]"}
 _WIDEST_WINDOW = 1 << 29
-_OPTIONAL_TENSORS = (
-    "cu_seqlens_q",
-    "cu_seqlens_k",
-    "cu_seqlens_q_padded",
-    "cu_seqlens_k_padded",
-    "bias",
-    "alibi_slopes",
-    "dropout_seed",
-)
+_OPTIONAL_TENSORS = ("query_offsets", "key_offsets", "query_starts", "key_starts", "bias", "slopes", "seed")
 _NUMBERS = (float, int, torch.SymFloat, numbers.Real)
 
 
@@ -38,7 +34,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1, 0),
+    window_size: Window = (-1, -1, 0),
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = True,
@@ -72,7 +68,7 @@ def flash_attn_func(
         dropout_p,
         deterministic,
     )
-    out, lse, _ = attention_forward(*call)
+    out, lse = _forward(call, q, v, None)
     return (out, lse) if return_lse else out
 
 
@@ -89,7 +85,7 @@ def flash_attn_varlen_func(
     softmax_scale: float | None = None,
     logits_soft_cap: float = 0.0,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1, 0),
+    window_size: Window = (-1, -1, 0),
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -127,10 +123,7 @@ def flash_attn_varlen_func(
         dropout_p,
         deterministic,
     )
-    if out is None:
-        out, lse, _ = attention_forward(*call)
-    else:
-        lse = _forward_into(out, call)
+    out, lse = _forward(call, q, v, out)
     return (out, lse) if return_lse else out
 
 
@@ -150,7 +143,7 @@ def flash_attn_backward(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1, 0),
+    window_size: Window = (-1, -1, 0),
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = True,
@@ -176,7 +169,7 @@ def flash_attn_backward(
         dropout_p,
         deterministic,
     )
-    return _backward(call, out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, None)
+    return _backward(call, (q, k, v), out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, None)
 
 
 def flash_attn_varlen_backward(
@@ -200,7 +193,7 @@ def flash_attn_varlen_backward(
     softmax_scale: float | None = None,
     logits_soft_cap: float = 0.0,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1, 0),
+    window_size: Window = (-1, -1, 0),
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -225,7 +218,7 @@ def flash_attn_varlen_backward(
         dropout_p,
         deterministic,
     )
-    return _backward(call, out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, bias_rows)
+    return _backward(call, (q, k, v), out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, bias_rows)
 
 
 def _refuse_unimplemented(probabilities: bool, rounding: int, sinks: Tensor | None, splits: int) -> None:
@@ -246,12 +239,24 @@ def _refuse_unimplemented(probabilities: bool, rounding: int, sinks: Tensor | No
         raise ValueError(f"num_splits must be 0 or 1, not {splits}")
 
 
-def _mask(causal: bool, window: Sequence[int], alignment: str) -> tuple[int, int, bool]:
-    if not isinstance(window, (tuple, list)) or len(window) not in (2, 3):
+def _window_integers(window: Any) -> Sequence[int]:
+    sizes = window if isinstance(window, (tuple, list)) or not hasattr(window, "tolist") else window.tolist()
+    if not isinstance(sizes, (tuple, list)) or len(sizes) not in (2, 3):
         raise ValueError(f"window_size must be (left, right) or (left, right, 0), not {window!r}")
-    for size in window:
-        if not isinstance(size, (int, torch.SymInt, numbers.Integral)):
-            raise TypeError(f"window_size must hold integers, not {window!r}")
+    integers = []
+    for size in sizes:
+        if not isinstance(size, (int, torch.SymInt)):
+            size = size.item() if hasattr(size, "item") and math.prod(size.shape) == 1 else size
+            if not isinstance(size, (int, torch.SymInt, numbers.Integral)):
+                raise TypeError(f"window_size must hold integers, not {window!r}")
+        integers.append(size)
+    return integers
+
+
+def _mask(causal: bool, window_size: Window, alignment: str) -> tuple[int, int, bool]:
+    window = _window_integers(window_size)
+    if len(window) == 3 and torch.compiler.is_compiling() and not isinstance(window_size[2], int):
+        torch._check(window[2] <= 0)  # a graph cannot branch on it, but can assert it
     if len(window) == 3 and window[2] > 0:
         raise NotImplementedError("attention has no sinks: the third element of window_size must be 0")
     if alignment not in ("bottom_right", "top_left"):
@@ -296,15 +301,9 @@ def _packed_bias(
     return bias[rows], rows
 
 
-def _rows(name: str, tensor: Tensor, ndim: int) -> Tensor:
-    if given(name, tensor).ndim != ndim:
-        raise ValueError(f"{name} must be {_LAYOUTS[ndim]}, but has shape {list(tensor.shape)}")
-    return with_adjacent_features(tensor)
-
-
 def _call(
     ndim: int,
-    qkv: tuple[Tensor, Tensor, Tensor],
+    qkv: QKV,
     offsets: Offsets,
     bias: Tensor | None,
     slopes: Tensor | None,
@@ -315,54 +314,89 @@ def _call(
     dropout: float,
     deterministic: bool,
 ) -> Call:
-    q, k, v = _rows("q", qkv[0], ndim), _rows("k", qkv[1], ndim), _rows("v", qkv[2], ndim)
+    q, k, v = inputs.rows("q", qkv[0], ndim), inputs.rows("k", qkv[1], ndim), inputs.rows("v", qkv[2], ndim)
     if scale is None:
         scale = max(q.shape[-1], 1) ** -0.5
-    call = Call(q, k, v, *offsets, bias, slopes, seed, scale, *mask, soft_cap, dropout, deterministic)
-    _check_types(call)
-    return call
+    q, k, v = inputs.for_kernels(q, k, v)
+    if bias is not None and bias.dtype != q.dtype:
+        bias = inputs.autocast(bias, torch.float32)
+    _check_types(ndim, (*offsets, bias, slopes, seed), scale, soft_cap, dropout)
+    return Call(q, k, v, *offsets, bias, slopes, seed, scale, *mask, soft_cap, dropout, deterministic)
 
 
-def _check_types(call: Call) -> None:
-    """Under the names that the caller knows, before the table and the stubs look at these."""
-    for name, tensor in zip(_OPTIONAL_TENSORS, call[3:10], strict=True):
-        if tensor is not None:
-            given(name, tensor)
-    for name, number in (
-        ("softmax_scale", call.scale),
-        ("logits_soft_cap", call.soft_cap),
-        ("dropout_p", call.dropout),
-    ):
+def _check_types(
+    ndim: int, tensors: Sequence[Tensor | None], scale: float, soft_cap: float, dropout: float
+) -> None:
+    """Before the table and the stubs look at these."""
+    for name, tensor in zip(_OPTIONAL_TENSORS, tensors, strict=True):
+        if tensor is not None and not isinstance(tensor, Tensor):
+            given(spelled(name, ndim), tensor)
+    for name, number in (("softmax_scale", scale), ("logits_soft_cap", soft_cap), ("dropout_p", dropout)):
         if not isinstance(number, _NUMBERS):
             raise TypeError(f"{name} must be a number, not {type(number)}")
 
 
-def _check_output(name: str, tensor: Tensor, like: Tensor, shape: Sequence[int]) -> None:
-    """For a tensor that torch may write, which would broadcast and convert where the exports refuse."""
-    if given(name, tensor).shape != shape:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have {list(shape)}")
-    if tensor.dtype != like.dtype:
+def _check_output(name: str, tensor: Tensor, like: Tensor, shape: Sequence[int], cast: Tensor) -> None:
+    """For a tensor that torch may write, which would broadcast and convert where the exports refuse.
+
+    It may have the dtype of `like`, an input, or that of `cast`, which autocast made of that.
+    """
+    inputs.check_shape(name, tensor, shape)
+    if tensor.dtype not in (like.dtype, cast.dtype):
         raise TypeError(f"{name} must be {like.dtype}, not {tensor.dtype}")
     if tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device}")
 
 
-def _forward_into(out: Tensor, call: Call) -> Tensor:
-    """Returns the LSE."""
-    _check_output("out", out, call.q, (*call.q.shape[:-1], call.v.shape[-1]))
-    inputs = (out, call.q, call.k, call.v, call.bias, call.slopes)
-    recording = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in inputs)
-    if recording or out.stride(-1) != 1:
+def _forward(call: Call, q: Tensor, v: Tensor, out: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The output and the LSE. q and v are as the caller gave them."""
+    if out is not None:
+        _check_output("out", out, q, (*q.shape[:-1], v.shape[-1]), call.q)
+    try:
+        if out is not None and _can_write(out, call):
+            lse, scratch = new_lse_and_scratch(call.q, call.query_offsets, call.bias)
+            attention_forward_out(out, lse, scratch, *call)
+            return out, lse
         result, lse, _ = attention_forward(*call)
-        out.copy_(result)
-        return lse
-    lse, scratch = new_lse_and_scratch(call.q, call.query_offsets, call.bias)
-    attention_forward_out(out, lse, scratch, *call)
-    return lse
+    except Exception as error:
+        respell(error, q.ndim)
+        raise
+    if call.v is not v:
+        result = inputs.unpadded(result, v.shape[-1])
+    return result if out is None else out.copy_(result), lse
+
+
+def _can_write(out: Tensor, call: Call) -> bool:
+    """Whether the kernels can write the caller's own tensor."""
+    tensors = (out, call.q, call.k, call.v, call.bias, call.slopes)
+    recording = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+    return not recording and out.stride(-1) == 1 and _is_like(out, call.v)
+
+
+def _is_like(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.dtype == other.dtype and tensor.shape[-1] == other.shape[-1]
+
+
+def _upstream(name: str, tensor: Tensor, call: Call, v: Tensor) -> Tensor:
+    """The output or its gradient, as the kernels take it."""
+    tensor = inputs.rows(name, tensor, call.q.ndim)
+    if tensor.dtype != call.q.dtype:
+        tensor = inputs.autocast(tensor, call.q.dtype)
+    if call.v is v:
+        return tensor
+    inputs.check_shape(name, tensor, (*call.q.shape[:-1], v.shape[-1]))
+    return inputs.padded(tensor)
+
+
+def _gradient(written: Tensor, like: Tensor, into: Tensor | None) -> Tensor:
+    if into is None:
+        return written if _is_like(written, like) else inputs.unpadded(written, like.shape[-1]).to(like.dtype)
+    return into if into is written else into.copy_(written[..., : like.shape[-1]])
 
 
 def _backward(
     call: Call,
+    qkv: QKV,
     out: Tensor,
     lse: Tensor,
     grad_out: Tensor,
@@ -374,22 +408,28 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if dbias is not None and bias is None:
         raise ValueError("dbias is given, but bias is not")
-    for name, tensor, like in zip(
-        ("dq", "dk", "dv", "dbias"), (*into, dbias), (*call[:3], bias), strict=True
-    ):
+    taken = (call.q, call.k, call.v)
+    for name, tensor, like, cast in zip(("dq", "dk", "dv"), into, qkv, taken, strict=True):
         if tensor is not None:
-            like = given(name[1:], like)
-            _check_output(name, tensor, like, like.shape)
+            _check_output(name, tensor, like, like.shape, cast)
+    if dbias is not None and bias is not None:
+        _check_output("dbias", dbias, bias, bias.shape, bias)
     # The export does not see dk and dv when torch sums their parts.
     if into[1] is not None and into[1] is into[2] and into[1].numel():
         raise ValueError("dk overlaps dv")
     given("softmax_lse", lse)
     if grad_lse is not None:
         given("dlse", grad_lse)
-    out, grad_out = _rows("out", out, call.q.ndim), _rows("dout", grad_out, call.q.ndim)
-    dq, dk, dv, grad_bias = gradients(
-        call, out, lse, grad_out, grad_lse, with_bias=dbias is not None, into=into
-    )
+    out, grad_out = _upstream("out", out, call, qkv[2]), _upstream("dout", grad_out, call, qkv[2])
+    direct = [x if x is not None and _is_like(x, like) else None for x, like in zip(into, taken, strict=True)]
+    try:
+        *written, grad_bias = gradients(
+            call, out, lse, grad_out, grad_lse, with_bias=dbias is not None, into=direct
+        )
+    except Exception as error:
+        respell(error, call.q.ndim)
+        raise
+    dq, dk, dv = (_gradient(*each) for each in zip(written, qkv, into, strict=True))
     if dbias is not None and grad_bias is not None:
         if bias_rows is not None:
             grad_bias = grad_bias.new_zeros(dbias.shape).index_add_(

@@ -1,5 +1,6 @@
 """The torch op of attention's backward, and the tensors that it writes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -101,9 +102,67 @@ def _destination(like: Tensor, parts: int, into: Tensor | None) -> Tensor:
 
 def _result(written: Tensor, parts: int, into: Tensor | None) -> Tensor:
     if parts > 1:
+        terms = written.unflatten(-2, (written.shape[-2] // parts, parts))
+        if into is not None and into.is_contiguous():
+            return torch.sum(terms, -2, out=into)
         # Unless it is told the dtype, a GPU's autocast makes a sum float32.
-        written = written.unflatten(-2, (written.shape[-2] // parts, parts)).sum(-2, dtype=written.dtype)
+        written = terms.sum(-2, dtype=written.dtype)
     return written if into is None or into is written else into.copy_(written)
+
+
+def _write(into: Sequence[Tensor | None], split: bool, arguments: Sequence[Any]) -> list[Tensor]:
+    """The gradients of q, k and v. `arguments` are attention_backward's, from grad_bias on."""
+    q, k, v = arguments[5:8]
+    parts = (1, *[_parts_per_key_head(q, k) if split else 1] * 2)
+    written = [_destination(*each) for each in zip((q, k, v), parts, into, strict=True)]
+    grad_q, grad_k, grad_v = written
+    (attention_backward if split else attention_backward_in_parts)(grad_q, grad_k, grad_v, *arguments)
+    return [_result(*each) for each in zip(written, parts, into, strict=True)]
+
+
+def _write_in_parts(*arguments: Any) -> None:
+    with torch.no_grad():
+        _write(arguments[:3], True, arguments[3:])
+
+
+@op(
+    portable_backward, mutates=("grad_q", "grad_k", "grad_v", "grad_bias"), variant=lambda *_: _write_in_parts
+)
+def attention_backward_in_parts(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    grad_v: Tensor,
+    grad_bias: Tensor | None,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_offsets: Tensor | None,
+    key_offsets: Tensor | None,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    bias: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    scale: float,
+    left: int,
+    right: int,
+    top_left: bool,
+    soft_cap: float,
+    dropout: float,
+    deterministic: bool,
+) -> None:
+    """For graphs of any length: chooses the parts when it runs, and sums them into grad_k and grad_v."""
+
+
+def _is_too_soon_to_split(q: Tensor, k: Tensor) -> bool:
+    """Whether choosing the parts now could tie a graph to its lengths. Dynamo passes symbols off as ints."""
+    return q.shape[-2] > k.shape[-2] and (
+        torch.compiler.is_dynamo_compiling() or any(isinstance(size, torch.SymInt) for size in k.shape)
+    )
 
 
 def gradients(
@@ -114,23 +173,19 @@ def gradients(
     grad_lse: Tensor | None,
     *,
     with_bias: bool,
-    into: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None),
+    into: Sequence[Tensor | None] = (None, None, None),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of q, k, v and, in float32, of the bias."""
-    if are_deterministic_algorithms_enabled():
-        call = call._replace(deterministic=True)
-    q, k, v, bias = call.q, call.k, call.v, call.bias
-    parts = (1, *[_parts_per_key_head(q, k)] * 2)
-    written = [_destination(*each) for each in zip((q, k, v), parts, into, strict=True)]
+    q, k, bias = call.q, call.k, call.bias
     grad_bias = None
     if with_bias and bias is not None:
         extent = bias.shape[-2:] if q.ndim == 3 else (q.shape[1], k.shape[1])
         grad_bias = q.new_zeros((batch_of(q, call.query_offsets), q.shape[-2], *extent), dtype=torch.float32)
-    grad_q, grad_k, grad_v = written
-    attention_backward(
-        grad_q, grad_k, grad_v, grad_bias, with_adjacent_features(grad_out), grad_lse, out, lse, *call
-    )
-    grad_q, grad_k, grad_v = (_result(*each) for each in zip(written, parts, into, strict=True))
+    # The torch.compile of torch 2.6 can neither slice a NamedTuple nor call its _replace.
+    *others, deterministic = call
+    deterministic = deterministic or are_deterministic_algorithms_enabled()
+    arguments = (grad_bias, with_adjacent_features(grad_out), grad_lse, out, lse, *others, deterministic)
+    grad_q, grad_k, grad_v = _write(into, not _is_too_soon_to_split(q, k), arguments)
     if grad_bias is not None and bias is not None:
         grad_bias = grad_bias.sum_to_size(bias.shape)
     return grad_q, grad_k, grad_v, grad_bias

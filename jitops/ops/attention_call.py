@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, sym_max
 
 
 class Call(NamedTuple):
@@ -28,7 +28,7 @@ class Call(NamedTuple):
 
 
 def batch_of(q: Tensor, query_offsets: Tensor | None) -> int:
-    return max(query_offsets.numel() - 1, 0) if q.ndim == 3 and query_offsets is not None else q.shape[0]
+    return sym_max(query_offsets.numel() - 1, 0) if q.ndim == 3 and query_offsets is not None else q.shape[0]
 
 
 def shortened_offset_words(q: Tensor, query_offsets: Tensor | None, bias: Tensor | None) -> int:

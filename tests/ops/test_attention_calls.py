@@ -268,12 +268,8 @@ def test_the_fallback_is_as_accurate(device, mode, monkeypatch):
         options=options,
     )
     problem = Problem(case, device)
-    monkeypatch.setattr(attention_fwd, "choose", lambda *_: attention_fwd._in_torch)
-    monkeypatch.setattr(attention_bwd, "_forwards_in_torch", set())
     monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 3000)
-    with attention_table.watching() as taken:
-        problem.verify(problem.ours())
-    assert not taken
+    problem.verify(problem.ours_on("fallback"))
 
 
 def test_the_dropout_mask_is_the_references(device):
@@ -347,6 +343,7 @@ def test_the_table_takes_the_first_row_that_lacks_nothing(monkeypatch):
         ),
         (Need.UNALIGNED, plain._replace(v=laid_out(q, "unaligned"))),
         *((Need.NONPOSITIVE_SCALE, plain._replace(scale=scale)) for scale in (0.0, -1.0, 1e-50)),
+        (Need.HUGE_SCALE, plain._replace(scale=3e38)),
     ]
     for lack in Need:
         rows = [Row(elsewhere), Row(special, lacks=lack), Row(modules.portable_forward)]
@@ -406,8 +403,10 @@ def bad_calls(device):
             "v has shape": lambda: attend(v=k[:, 1:]),
             r"q's heads \(3\) must be a positive multiple of k's \(2\)": lambda: attend(q[:, :, :3]),
             r"multiple of k's \(0\)": lambda: attend(k=k[:, :, :0]),
-            "multiples of 8 from 8 to 256, but q's is 12": lambda: attend(q[..., :12]),
-            "but q's is 0": lambda: attend(q[..., :0]),
+            r"k has shape \[2, 7, 2, 16\], but must have \[2, 7, 2, 12\]": lambda: attend(q[..., :12]),
+            r"v has shape \[2, 6, 2, 9\]": lambda: attend(v=k[:, 1:, :, :9]),
+            "v's is 257": lambda: attend(v=k.new_empty(2, 7, 2, 257)),
+            "from 1 to 256, but q's is 0": lambda: attend(q[..., :0]),
             "v's is 264": lambda: attend(v=k.new_empty(2, 7, 2, 264)),
             "k has 536870912 rows": lambda: attend(k=endless, v=endless),
             "too many for one call": lambda: attend(q.repeat(1, 1, 32, 1), endless[:, 1:], endless[:, 1:]),
@@ -447,7 +446,11 @@ def bad_calls(device):
             "only packed sequences": lambda: raw(out, lse, words, *Call(q, k, k, key_starts=offsets)),
             "k must have a last stride of 1": lambda: raw(out, lse, words, *Call(q, k.mT.contiguous().mT, k)),
             "this variant takes": lambda: raw(out, lse, words, *Call(q.repeat(1, 1, 1, 5), k, k)),
-            **({"cpu": lambda: packed(offsets_k=offsets.cpu())} if device == "cuda" else {}),
+            **(
+                {"cu_seqlens_k is on cpu": lambda: packed(offsets_k=offsets.cpu())}
+                if device == "cuda"
+                else {}
+            ),
         },
     )
     yield (
@@ -457,6 +460,8 @@ def bad_calls(device):
             "v must be bfloat16, not float16": lambda: attend(v=k.half()),
             "k must be a torch.Tensor": lambda: attend(k=None),
             "cu_seqlens_q must be a torch.Tensor": lambda: packed(offsets_q=[0, 2, 5]),
+            "cu_seqlens_kv must be a torch.Tensor": lambda: attend(cu_seqlens_kv=[0, 2, 5]),
+            "window_size must hold integers, not tensor": lambda: attend(window_size=floats[:2]),
             "alibi_slopes must be a torch.Tensor": lambda: attend(alibi_slopes=0.5),
             "cu_seqlens_q must be int32, not int64": lambda: packed(offsets_q=offsets.long()),
             "bias must be float32 or bfloat16, not bool": lambda: attend(bias=q.new_ones(5, 7).bool()),
@@ -498,3 +503,27 @@ def test_bad_arguments_name_their_cause(device):
         for message, call in calls.items():
             with pytest.raises(exception, match=message):
                 call()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_errors_from_below_use_the_callers_names(device, packed):
+    case = Case([(5, 7)] * 2, "padded" if packed else "lengths", slopes=(2,), options={"dropout_p": 0.1})
+    problem = Problem(case, device)
+    out, lse = problem.forward()
+    tensors = {name: x for name, x in problem.options.items() if isinstance(x, torch.Tensor)}
+    assert len(tensors) == (6 if packed else 4)
+    for name, tensor in tensors.items():
+        for spoilt in (tensor.to("meta"), tensor.to_sparse(), *[tensor.cpu()] * (device == "cuda")):
+            with pytest.raises(ValueError, match=rf": {name} (is on|cannot be used)"):
+                problem.forward(**{name: spoilt})
+            with pytest.raises(ValueError, match=rf": {name} (is on|cannot be used)"):
+                problem.backward(out, lse, **{name: spoilt})
+    with pytest.raises(ValueError, match=": softmax_lse is on the meta"):
+        problem.backward(out, lse.to("meta"))
+    with pytest.raises(ValueError, match=": dlse is on the meta"):
+        problem.backward(out, lse, dlse=lse.to("meta"))
+    with pytest.raises(ValueError, match="cannot write dq,"):
+        problem.backward(out, lse, dq=torch.empty_like(problem.q)._neg_view())
+    problem.grad_out.requires_grad_()
+    with pytest.raises(RuntimeError, match="its dout requires grad"):
+        problem.backward(out, lse)

@@ -89,6 +89,67 @@ def test_compiled_training_step(device, backend, dynamic):
             torch.testing.assert_close(ours, expected, rtol=0, atol=allowed)
 
 
+class GroupedStep(torch.nn.Module):
+    """A forward and a backward, whose number of parts for 48/1 heads changes with the lengths."""
+
+    def __init__(self, explicit):
+        super().__init__()
+        self.explicit = explicit
+
+    def forward(self, q, k, offsets=None):
+        where = () if offsets is None else (offsets, offsets, q.shape[0], k.shape[0])
+        attend = jitops.flash_attn_varlen_func if where else jitops.flash_attn_func
+        out, lse = attend(q, k, k, *where, causal=True, deterministic=True, return_lse=True)
+        backward = jitops.flash_attn_varlen_backward if where else jitops.flash_attn_backward
+        return (
+            backward(q, q, k, k, out, lse, *where, causal=True, deterministic=True)
+            if self.explicit
+            else (out,)
+        )
+
+
+def grouped_inputs(device, packed):
+    # The first sizes all differ, or torch would take equal ones for one.
+    for batch, queries, keys in ((3, 4, 5), (6, 2, 7), (2, 3, 700), (9, 2, 129)):
+        q, k = (
+            normal(*([batch * rows] if packed else [batch, rows]), heads, 16, dtype=BF16, device=device)
+            for rows, heads in ((queries, 48), (keys, 1))
+        )
+        yield (q, k, offsets_of([2] * batch, device)) if packed else (q, k)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("packed", [False, True])
+def test_one_compiled_backward_serves_all_lengths(device, packed, explicit):
+    torch.compiler.reset()
+    step, parts = GroupedStep(explicit), set()
+    compiled = torch.compile(
+        step, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"
+    )
+    for index, inputs in enumerate(grouped_inputs(device, packed)):
+        leaves = [x.requires_grad_(not explicit) for x in inputs[:2]]
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            results = [compiled(*inputs), step(*inputs)]
+        if not explicit:
+            results = [torch.autograd.grad(out, leaves, leaves[0].detach()) for out in results]
+        assert all(map(torch.equal, *results))
+        parts.add(attention_bwd._parts_per_key_head(*leaves))
+    assert len(parts) > 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("packed", [False, True])
+def test_one_exported_backward_serves_all_lengths(packed, strict):
+    step, (first, *others) = GroupedStep(explicit=True), grouped_inputs("cpu", packed)
+    batch, queries, keys = (torch.export.Dim(name, min=2) for name in ("batch", "queries", "keys"))
+    shapes = (
+        ({0: queries}, {0: keys}, {0: batch}) if packed else ({0: batch, 1: queries}, {0: batch, 1: keys})
+    )
+    exported = torch.export.export(step, first, dynamic_shapes=shapes, strict=strict).module()
+    for inputs in others:
+        assert all(map(torch.equal, exported(*inputs), step(*inputs)))
+
+
 def test_compiled_calls_into_views_and_with_dropout(device):
     def step(qkv, out, grad_qkv, offsets):
         q, k, v = qkv.split([2, 1, 1], 1)
