@@ -4,6 +4,9 @@ import torch
 
 fp32, fp16, bf16 = torch.float32, torch.float16, torch.bfloat16
 i8, u8, i32, i64 = torch.int8, torch.uint8, torch.int32, torch.int64
+fp8_e5m2 = torch.float8_e5m2
+# As in AITER, bytes stand in for it on a torch that lacks it.
+fp8_e8m0: torch.dtype = getattr(torch, "float8_e8m0fnu", torch.uint8)
 
 
 def fp8_dtype(device: torch.device | str | int | None = None) -> torch.dtype:

@@ -9,6 +9,7 @@ from support.numerics import dtype_id
 
 kernels = jitops.Module("portable", [DATA / "portable.cu"])
 NARROW = [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int8]
+UNSATURATED = [getattr(torch, name) for name in ("float8_e5m2", "float8_e8m0fnu") if hasattr(torch, name)]
 
 
 def convert(values, dtype, device):
@@ -23,12 +24,20 @@ def every_value(dtype):
     return torch.arange(2 ** (8 * dtype.itemsize)).to(bits).view(dtype)
 
 
-@pytest.mark.parametrize("dtype", NARROW, ids=dtype_id)
+@pytest.mark.parametrize("dtype", NARROW + UNSATURATED, ids=dtype_id)
 def test_every_value_widens_exactly(device, dtype):
     values = every_value(dtype)
     torch.testing.assert_close(
         convert(values, torch.float32, device), values.float(), rtol=0, atol=0, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("dtype", UNSATURATED, ids=dtype_id)
+def test_narrowing_gives_torchs_bits(device, dtype):
+    """Every value and every tie of these types is a bfloat16."""
+    bits = every_value(torch.bfloat16).view(torch.int16).int() << 16
+    values = torch.cat([bits, bits + 1, bits | 0xFFFF]).view(torch.float32)
+    assert torch.equal(convert(values, dtype, device).view(torch.uint8), values.to(dtype).view(torch.uint8))
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=dtype_id)

@@ -20,7 +20,9 @@ template <class... Narrow>
 bool convert_any(MutTensor out, Tensor in) {
   return ((convert_if<Narrow, float>(out, in) || convert_if<float, Narrow>(out, in)) || ...);
 }
-JITOPS_EXPORT_AS(convert, convert_any<bfloat16, float16, float8_e4m3fn, float8_e4m3fnuz, int8>);
+JITOPS_EXPORT_AS(
+    convert,
+    convert_any<bfloat16, float16, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e8m0fnu, int8>);
 
 __global__ void reduce_kernel(int* sums, int* maxima, int* rotated, const int* in) {
   int i = threadIdx.y * blockDim.x + threadIdx.x;

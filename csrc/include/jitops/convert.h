@@ -1,4 +1,5 @@
-// Conversions between float and the storage types. Narrowing rounds to nearest even; int8 and fp8 saturate.
+// Conversions between float and the storage types. Narrowing rounds to nearest even; int8 and e4m3 saturate.
+// e5m2 overflows to infinity and e8m0 to NaN, as in torch.
 #pragma once
 
 #include <jitops/detail/minifloat.h>
@@ -44,6 +45,14 @@ JITOPS_DEVICE float to_float(float8_e4m3fnuz x) {
   float magnitude = x.bits == 0x80 ? NAN : detail::Minifloat<3, 8>::decode(x.bits & 0x7f);
   return x.bits >> 7 ? -magnitude : magnitude;
 #endif
+}
+
+// It is the upper half of a float16.
+JITOPS_DEVICE float to_float(float8_e5m2 x) { return to_float(float16{uint16_t(x.bits << 8)}); }
+
+// It is a float's exponent, but code 0 is the subnormal 2^-127 and code 255 a NaN.
+JITOPS_DEVICE float to_float(float8_e8m0fnu x) {
+  return bit_cast<float>(uint32_t(x.bits) << 23 | (x.bits == 0 || x.bits == 0xff ? 1u << 22 : 0));
 }
 
 namespace detail {
@@ -168,6 +177,27 @@ JITOPS_DEVICE Packed<float8_e4m3fnuz, 2> narrow_pair(float a, float b) {
   };
   return pack(narrow(a), narrow(b));
 #endif
+}
+
+// In software everywhere: NVIDIA's instruction can only saturate.
+template <>
+JITOPS_DEVICE Packed<float8_e5m2, 2> narrow_pair(float a, float b) {
+  auto narrow = [](float x) {
+    uint32_t code = x != x ? 0x7f : Minifloat<2, 15>::encode(fminf(fabsf(x), 65536));
+    return float8_e5m2{uint8_t(code | (bit_cast<uint32_t>(x) >> 31 << 7))};
+  };
+  return pack(narrow(a), narrow(b));
+}
+
+// As in torch, the sign is dropped and a tie goes up, except that 2^-127 itself stays.
+template <>
+JITOPS_DEVICE Packed<float8_e8m0fnu, 2> narrow_pair(float a, float b) {
+  auto narrow = [](float x) {
+    constexpr uint32_t kHalf = 1u << 22;
+    uint32_t bits = bit_cast<uint32_t>(x) & 0x7fffffff;
+    return float8_e8m0fnu{uint8_t(bits >> 23 == 0xff ? 0xff : bits == kHalf ? 0 : (bits + kHalf) >> 23)};
+  };
+  return pack(narrow(a), narrow(b));
 }
 
 // A NaN becomes 0.

@@ -23,6 +23,12 @@ struct float8_e4m3fn {
 struct float8_e4m3fnuz {
   uint8_t bits;
 };
+struct float8_e5m2 {
+  uint8_t bits;
+};
+struct float8_e8m0fnu {
+  uint8_t bits;
+};
 using float32 = float;
 using float64 = double;
 using int8 = int8_t;
@@ -88,6 +94,8 @@ JITOPS_DTYPE(::__nv_bfloat16, kBfloat, 16);
 JITOPS_DTYPE(::__hip_bfloat16, kBfloat, 16);
 JITOPS_DTYPE(float8_e4m3fn, kE4m3fn, 8);
 JITOPS_DTYPE(float8_e4m3fnuz, kE4m3fnuz, 8);
+JITOPS_DTYPE(float8_e5m2, kE5m2, 8);
+JITOPS_DTYPE(float8_e8m0fnu, kE8m0fnu, 8);
 #undef JITOPS_DTYPE
 
 template <class Type>
