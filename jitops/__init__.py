@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # for editors alone: a family works without a line here
     from jitops.families.rope.api import *  # noqa: F403
     from jitops.loader import table as table
     from jitops.pytorch import dtypes as dtypes
+    from jitops.pytorch.kinds import HostTensor as HostTensor
     from jitops.pytorch.op import op as op
 
 __version__ = "0.1.0"
@@ -57,4 +58,8 @@ def __dir__() -> list[str]:
 
 
 def _homes() -> dict[str, str]:
-    return {**import_module("jitops.families").homes(), "op": "jitops.pytorch.op"}
+    return {
+        **import_module("jitops.families").homes(),
+        "op": "jitops.pytorch.op",
+        "HostTensor": "jitops.pytorch.kinds",
+    }

@@ -14,6 +14,9 @@ def configure(
     unpickled_self: Callable[[Callable[..., Any], tuple[Any, ...]], object],
     declined: type[Exception],
     workspace: Callable[[Any, int], tuple[object, int]],
+    empty: Callable[[Any, bool, list[int], tuple[int, int, int]], object],
+    hold_pinned: Callable[[Any, Any], None],
+    pack_dtype: Callable[[object], bytes | None],
     dynamo_name: str,
     hook_setter_path: tuple[str, ...],
     /,
@@ -34,6 +37,7 @@ def make_export(
 ) -> Callable[..., Any]:
     """`resolve` is called once per DLPack device, and gives its library, arch and stream override.
 
+    `parameter_names` are a stub's. If there are none, those that the C++ source gives are used.
     `again` is a picklable function and its arguments, which give the export again when it is unpickled.
     """
 

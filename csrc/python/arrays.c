@@ -97,12 +97,8 @@ static int place_managed(JitopsTensor* view) {
 
 static int normalise(Array* array) {
   JitopsTensor* view = &array->view;
-  if (!view->data) {
-    int empty = 0;
-    for (int i = 0; i < view->ndim; ++i) empty |= view->shape[i] == 0;
-    if (!empty)
-      return refuse("it has no memory, as fake tensors and wrapper subclasses have none; use @jitops.op");
-  }
+  if (!view->data && !is_empty(view))
+    return refuse("it has no memory, as fake tensors and wrapper subclasses have none; use @jitops.op");
   view->data = (char*)view->data + view->byte_offset;
   view->byte_offset = 0;
   if (!view->strides) {
@@ -118,10 +114,10 @@ static int normalise(Array* array) {
   return 0;
 }
 
-int array_from_object(PyObject* object, Array* array) {
+static int fill(Array* array) {
+  PyObject* object = array->object;
   ArrayType type = array_type(object);
   array->exchange = type.exchange;
-  array->object = object;
   array->owner = NULL;
   array->flags = 0;
   array->is_torchs = type.is_neg != NULL;
@@ -135,4 +131,10 @@ int array_from_object(PyObject* object, Array* array) {
   if (!lazy && type.is_conj && array->view.dtype.code == DLPACK_COMPLEX) lazy = ask(type.is_conj, object);
   if (lazy > 0) return refuse("its memory does not hold its values; pass x.resolve_neg().resolve_conj()");
   return lazy || normalise(array) ? -1 : 1;
+}
+
+int view_array(Array* array) {
+  int found = fill(array);
+  if (found < 0) Py_CLEAR(array->owner);
+  return found;
 }

@@ -14,11 +14,14 @@ extern struct Hooks {
   PyObject* error;              // jitops.Error
   PyObject* launch_error;       // jitops.LaunchError
   PyObject* unusable_tensor;    // the ValueError for an array that gives no usable view
-  PyObject* export_array;       // jitops.arrays.export, for types without the exchange API
+  PyObject* export_array;       // jitops.loader.arrays.export, for types without the exchange API
   PyObject* device_of_managed;  // jitops.devices.of_managed_memory
   PyObject* unpickled_self;     // what an export's __self__ is pickled as
   PyObject* declined;           // the ValueError of an export that leaves a call to another library
   PyObject* workspace;          // jitops.loader.allocators.workspace
+  PyObject* empty;              // jitops.loader.allocators.empty
+  PyObject* hold_pinned;        // jitops.loader.allocators.hold_pinned
+  PyObject* pack_dtype;         // jitops.loader.element_types.pack
   PyObject* dynamo_name;        // these two are described in jitops/base/torch_private.py
   PyObject* hook_setter_path;
 } hooks;
@@ -27,7 +30,7 @@ enum { MAX_FILLED_STRIDES = 8 };
 
 typedef struct {
   JitopsTensor view;
-  PyObject* object;
+  PyObject* object;  // borrowed
   const DlpackExchange* exchange;
   PyObject* owner;        // keeps the view of a plain __dlpack__ array alive; else null
   void* stream;           // the stream of such an array
@@ -37,24 +40,9 @@ typedef struct {
   int64_t strides[MAX_FILLED_STRIDES];  // for producers that give none for compact arrays
 } Array;
 
-// arrays.c. Returns 1 and fills `array`, or 0 if the object is no array, or -1 with an exception set.
-int array_from_object(PyObject* object, Array* array);
-
-enum { MAX_HELD = 8 };
-
-typedef struct {
-  Call base;              // first, so that a Call* leads back here
-  const Array* like;      // its library allocates
-  PyThreadState* thread;  // null while the call holds the GIL
-  PyObject* error;        // what a JITOPS_CALLER_ERROR stands for
-  PyObject* kept;         // a list of what Python allocated, or null
-  int held_count;
-  DlpackManaged* held[MAX_HELD];  // what the exchange API allocated
-} PythonCall;
-
-// caller.c
-extern const Caller python_caller;
-void release_borrowed(PythonCall* call);
+// arrays.c. Fills in an array from its `object`. Returns 1, or 0 if that is no array, or -1 with an exception
+// set. Only after a 1 may it have an owner.
+int view_array(Array* array);
 
 // untraced.c. As PyObject_CallFunction, with a format in parentheses.
 PyObject* call_untraced(PyObject* function, const char* format, ...);
@@ -66,6 +54,12 @@ PyObject* make_export(PyObject* module, PyObject* arguments);
 PyObject* configure_guard(PyObject* module, PyObject* arguments);
 PyObject* is_plain(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
 PyObject* is_plain_but_for_grad(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
+
+static inline int is_empty(const JitopsTensor* view) {
+  int empty = 0;
+  for (int i = 0; i < view->ndim; ++i) empty |= view->shape[i] == 0;
+  return empty;
+}
 
 // Takes the reference that a call returned. Gives its truth, or -1 with an exception set.
 static inline int take_truth(PyObject* answer) {

@@ -6,9 +6,11 @@
 struct Hooks hooks;
 
 static PyObject* configure(PyObject* module, PyObject* arguments) {
-  if (!PyArg_ParseTuple(arguments, "OOOOOOOOUO!", &hooks.error, &hooks.launch_error, &hooks.unusable_tensor,
-                        &hooks.export_array, &hooks.device_of_managed, &hooks.unpickled_self, &hooks.declined,
-                        &hooks.workspace, &hooks.dynamo_name, &PyTuple_Type, &hooks.hook_setter_path))
+  if (!PyArg_ParseTuple(arguments, "OOOOOOOOOOOUO!", &hooks.error, &hooks.launch_error,
+                        &hooks.unusable_tensor, &hooks.export_array, &hooks.device_of_managed,
+                        &hooks.unpickled_self, &hooks.declined, &hooks.workspace, &hooks.empty,
+                        &hooks.hold_pinned, &hooks.pack_dtype, &hooks.dynamo_name, &PyTuple_Type,
+                        &hooks.hook_setter_path))
     return NULL;
   Py_INCREF(arguments);  // keeps them all
   Py_RETURN_NONE;
@@ -39,7 +41,7 @@ static PyObject* signatures(PyObject* module, PyObject* capsule) {
   PyObject* found = library ? PyDict_New() : NULL;
   if (!found) return NULL;
   for (const JitopsExport* export = library->exports; export && found; export = export->next) {
-    PyObject* signature = PyUnicode_FromString(export->signature);
+    PyObject* signature = PyUnicode_DecodeLatin1(export->signature, strlen(export->signature), NULL);
     if (!signature || PyDict_SetItemString(found, export->name, signature)) Py_CLEAR(found);
     Py_XDECREF(signature);
   }

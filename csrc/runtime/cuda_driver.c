@@ -131,8 +131,10 @@ static int copy(void* to, const void* from, size_t bytes, void* stream) {
 }
 
 static int is_pinned(const void* memory) {
+  unsigned type = 0;
   void* on_device = NULL;
-  return cuda.cuPointerGetAttribute &&
+  return cuda.cuPointerGetAttribute && !cuda.cuPointerGetAttribute(&type, CUDA_POINTER_MEMORY_TYPE, memory) &&
+         type == CUDA_HOST_MEMORY &&
          !cuda.cuPointerGetAttribute(&on_device, CUDA_POINTER_ON_DEVICE, memory) && on_device == memory;
 }
 

@@ -33,6 +33,8 @@ Library* library_open(const char* path, const Driver* driver, int ordinal, const
   if (!library) return *problem = "out of memory", NULL;
   library->handle = handle;
   library->exports = describe ? describe()->exports : NULL;
+  const JitopsNames* (*names)(void) = dlsym(handle, "jitops_names");
+  library->names = names ? names() : NULL;
   library->take_error = dlsym(handle, "jitops_take_error");
   library->device = device;
   pthread_mutex_init(&library->objects_lock, NULL);
@@ -133,7 +135,39 @@ static int device_attribute(JitopsCall* call, int attribute, int* value) {
   return status ? launch_error(call, "attribute %d: %s", attribute, driver->explain(status)) : JITOPS_OK;
 }
 
-static const JitopsHost host = {find_kernel, launch, launch_packed, device_attribute, take_workspace};
+static int allocate(JitopsCall* call, const int64_t* shape, int32_t ndim, JitopsDType dtype,
+                    const JitopsTensor** tensor) {
+  return ((Call*)call)->caller->allocate((Call*)call, shape, ndim, dtype, tensor);
+}
+
+static int read_back(JitopsCall* abi, void* to, const void* from, uint64_t bytes) {
+  Call* call = (Call*)abi;
+  const Driver* driver = call->library->device.driver;
+  if (driver) {
+    // Or the export would go on with what a refused kernel never wrote.
+    const char* pending = call->library->take_error ? call->library->take_error() : NULL;
+    if (pending) return launch_error(abi, "%s", pending);
+    call->caller->set_waiting(call, 1);
+    int status = bytes && !call->on_host ? driver->copy(to, from, bytes, abi->stream) : 0;
+    if (!status) status = driver->await_stream(abi->stream);
+    call->caller->set_waiting(call, 0);
+    if (status) return launch_error(abi, "cannot wait for the stream: %s", driver->explain(status));
+  }
+  if (bytes && call->on_host) memcpy(to, from, bytes);
+  return JITOPS_OK;
+}
+
+int library_sees(const Library* library, const void* memory) {
+  const Driver* driver = library->device.driver;
+  int previous;
+  if (driver->enter(&library->device, &previous)) return 0;
+  int is_pinned = driver->is_pinned(memory);
+  if (previous >= 0) driver->leave(previous);
+  return is_pinned;
+}
+
+static const JitopsHost host = {find_kernel,    launch,   launch_packed, device_attribute,
+                                take_workspace, allocate, read_back};
 
 int library_run(Library* library, const JitopsExport* export, void* stream, int waits,
                 const JitopsValue* arguments, JitopsValue* result, Call* call) {
@@ -142,6 +176,7 @@ int library_run(Library* library, const JitopsExport* export, void* stream, int 
   call->library = library;
   call->blocks = NULL;
   call->abi.host = &host;
+  call->abi.culprit = (JitopsCulprit){0};
   call->abi.stream = stream;
   call->abi.device = device->ordinal;
   call->abi.multiprocessors = device->multiprocessors;

@@ -11,6 +11,7 @@ typedef struct LoadedObject LoadedObject;
 typedef struct {
   void* handle;
   const JitopsExport* exports;
+  const JitopsNames* names;
   const char* (*take_error)(void);
   Device device;
   int synchronous;  // every call waits for the device
@@ -21,10 +22,14 @@ typedef struct {
 typedef struct Call Call;
 typedef struct Block Block;
 
-// What the program that calls an export does for it. Each returns a JITOPS status.
+// What the program that calls an export does for it. An int is a JITOPS status.
 typedef struct {
   // Memory on the GPU, as JitopsHost's. If it leaves `memory` null, the driver allocates and the call waits.
   int (*workspace)(Call* call, size_t bytes, void** memory);
+  // As JitopsHost's.
+  int (*allocate)(Call* call, const int64_t* shape, int ndim, JitopsDType dtype, const JitopsTensor** tensor);
+  // Told before and after the call blocks on its stream.
+  void (*set_waiting)(Call* call, int is_waiting);
 } Caller;
 
 struct Call {
@@ -43,6 +48,9 @@ Library* library_open(const char* path, const Driver* driver, int ordinal, const
 // If it `waits`, all of the device's work ends before the export starts, and again before this returns.
 int library_run(Library* library, const JitopsExport* export, void* stream, int waits,
                 const JitopsValue* arguments, JitopsValue* result, Call* call);
+
+// Whether the library's GPU can use this memory of the host's.
+int library_sees(const Library* library, const void* memory);
 
 // Writes the call's message, and returns `status`.
 __attribute__((format(printf, 3, 4))) int call_fails(JitopsCall* call, int status, const char* format, ...);

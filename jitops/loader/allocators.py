@@ -1,7 +1,10 @@
 """Memory from the library that a call's arrays belong to."""
 
 import sys
+from importlib import import_module
 from typing import Any
+
+from jitops.loader import element_types
 
 
 def workspace(like: Any, size: int) -> tuple[object, int]:
@@ -15,3 +18,25 @@ def workspace(like: Any, size: int) -> tuple[object, int]:
             memory = cupy.cuda.alloc(size)
         return memory, memory.ptr
     return None, 0
+
+
+def empty(like: Any, on_host: bool, shape: list[int], dtype: element_types.Triple) -> object:
+    """An array of the kind of `like`, which is None in a call without arrays. On the host NumPy stands in."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and (like is None or isinstance(like, torch.Tensor)):
+        return torch.empty(shape, dtype=element_types.of(torch, dtype), device=getattr(like, "device", "cpu"))
+    if cupy and isinstance(like, cupy.ndarray):
+        with like.device:
+            return cupy.empty(shape, element_types.of(import_module("numpy"), dtype))
+    if not on_host:
+        raise TypeError(f"on a GPU, jitops::new_tensor makes torch's and CuPy's arrays, but no {type(like)}")
+    numpy = import_module("numpy")
+    return numpy.empty(shape, element_types.of(numpy, dtype))
+
+
+def hold_pinned(tensor: Any, like: Any) -> None:
+    """Keeps torch from reusing a pinned tensor's memory until the work now on the stream is done.
+
+    torch does that for the source of a copy, and has no other public way to ask for it.
+    """
+    tensor.detach().as_strided((1,), (1,)).to(like.device, non_blocking=True)

@@ -4,14 +4,14 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from jitops.loader.element_types import FP8_CODES
+
 # A DLPack capsule; the stream on which the array's library works, or None if that is unknown; DLPack's
 # flags that the capsule may lack; and the true type code, or -1 for the capsule's.
 Exported = tuple[object, int | None, int, int]
 
 READ_ONLY, IS_COPIED = 1, 2
 
-# DLPack's codes for the types that those versions of torch refuse to export.
-_FP8_CODES = {"torch.float8_e4m3fn": 10, "torch.float8_e4m3fnuz": 11}
 # Their arrays are immutable, and their capsules do not say so.
 _IMMUTABLE_PACKAGES = {"jax", "jaxlib", "tensorflow"}
 
@@ -20,7 +20,8 @@ def export(array: Any) -> Exported:
     torch, cupy, numpy = sys.modules.get("torch"), sys.modules.get("cupy"), sys.modules.get("numpy")
     if torch and isinstance(array, torch.Tensor):
         stream = torch.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
-        if code := _FP8_CODES.get(str(array.dtype)):
+        # Those versions of torch refuse to export fp8.
+        if code := FP8_CODES.get(str(array.dtype)[len("torch.") :]):
             return torch.to_dlpack(array.detach().view(torch.uint8)), stream, 0, code
         return torch.to_dlpack(array.detach()), stream, 0, -1
     if cupy and isinstance(array, cupy.ndarray):

@@ -8,24 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jitops.base import forking, settings
 from jitops.base.errors import Error
 from jitops.build.recipe import Variant
+from jitops.loader import signatures
 from jitops.loader.declaration import Declaration
 
 if TYPE_CHECKING:
     from jitops.devices import Device
 
 Binding = tuple[object, str, Callable[[int], int] | None]
-
-# The letters of abi.h.
-_KIND_NAMES = {
-    "v": "void",
-    "b": "bool",
-    "i": "int",
-    "f": "float",
-    "t": "Tensor",
-    "T": "MutTensor",
-    "o": "Optional<Tensor>",
-    "O": "Optional<MutTensor>",
-}
 
 
 class Stub(NamedTuple):
@@ -78,14 +67,17 @@ class Library:
         binding = (
             self._bind_or_give_up(device_type, index) if has_fallback else self._bind(device_type, index)
         )
-        module, signatures = self._declaration.name, launcher.signatures(binding[0])
-        if name not in signatures:
-            exports = ", ".join(sorted(signatures)) or "nothing: add JITOPS_EXPORT(function); to its source"
+        module, found = self._declaration.name, launcher.signatures(binding[0])
+        if name not in found:
+            exports = ", ".join(sorted(found)) or "nothing: add JITOPS_EXPORT(function); to its source"
             raise AttributeError(f"module {module} has no export {name!r}. It exports {exports}")
-        if stub and stub.signature != signatures[name]:
+        if stub and not signatures.agree(found[name], stub.signature):
+            returns_tensor = found[name][0] in "tT" and stub.signature[0] == "v"
             raise TypeError(
-                f"{module}.{name} is {_spell(signatures[name])} in C++, but its stub, with results first and "
-                f"`mutates` as MutTensor, asks for {_spell(stub.signature)}"
+                f"{module}.{name} is {signatures.spell(found[name])} in C++, but its stub, with results "
+                f"first and `mutates` as MutTensor, asks for {signatures.spell(stub.signature)}"
+                + ". If the export allocates the result, pass export_allocates=True"
+                * returns_tensor
             )
         return binding
 
@@ -118,8 +110,3 @@ def _export_again(
     declaration: Declaration, variant: Variant, name: str, stub: Stub | None, has_fallback: bool
 ) -> Callable[..., Any]:
     return Library(declaration, variant).export(name, stub, has_fallback=has_fallback)
-
-
-def _spell(signature: str) -> str:
-    result, *parameters = (_KIND_NAMES[letter] for letter in signature)
-    return f"{result}({', '.join(parameters)})"

@@ -5,7 +5,7 @@ from typing import Any
 
 from jitops import devices
 from jitops.base import errors, torch_private
-from jitops.loader import allocators, arrays
+from jitops.loader import allocators, arrays, element_types
 
 try:
     from jitops import _launcher as launcher
@@ -35,6 +35,9 @@ launcher.configure(
     _UnpickledSelf,
     errors.Declined,
     allocators.workspace,
+    allocators.empty,
+    allocators.hold_pinned,
+    element_types.pack,
     torch_private.DYNAMO,
     torch_private.SET_FRAME_HOOK,
 )

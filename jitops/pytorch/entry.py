@@ -4,8 +4,7 @@ It is compiled once per op, so that it has the stub's own parameters and default
 **kwargs would pack and bind them on each call, and all ops would share torch.compile's limit on recompiles.
 """
 
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -35,12 +34,6 @@ _is_plain_but_for_grad = launcher.is_plain_but_for_grad
 _autograd_comes_first = torch_private.autograd_comes_first()
 _increment_versions = torch_private.version_incrementer()
 
-_SCALAR_TYPES: dict[type, tuple[type, ...]] = {
-    bool: (numbers.Integral, torch.SymBool),
-    int: (numbers.Integral, torch.SymInt),
-    float: (numbers.Real, torch.SymInt, torch.SymFloat),
-}
-
 # Its own names start with two underscores, to stay clear of the stub's parameters.
 _TEMPLATE = """
 def enclose(__signature, __stub, __exports, __chooser, __autograd):
@@ -53,11 +46,11 @@ def enclose(__signature, __stub, __exports, __chooser, __autograd):
     def __run({arguments}):
         __key = {key}
         __export = __exports[__key]
-        {results} = __stub({arguments})
+        {allocate}
         try:
-            __scalar = __export({export_arguments})
+            __answer = __export({export_arguments})
         except (GivenUp, Declined) as __error:
-            __scalar = __exports.recover(__error, __key, {export_arguments})
+            __answer = __exports.recover(__error, __key, {export_arguments})
         {after}
         return {returned}
 
@@ -75,10 +68,10 @@ def enclose(__signature, __stub, __exports, __chooser, __autograd):
         __record = torch_private.bare_apply(__autograd.function(__forward))
         return __record
 
-    def {name}({arguments}):
+    def {name}({parameters}):
         if _is_compiling():
-            return __overload({arguments})
-        if _is_plain({guarded}):
+            return __overload({traced})
+        if _is_plain({guarded}){lists_are_plain}:
             try:
                 return __run({arguments})
             except UnusableTensorError:
@@ -98,29 +91,68 @@ def compile_entry(
     autograd: Autograd,
 ) -> tuple[Function, Function, Callable[[Overload], None]]:
     """The function for users, the kernel that it or the dispatcher runs, and the way to give it its op."""
-    names, arguments = signature.names, ", ".join(signature.names)
-    results = [f"__result{index}" for index in range(signature.result_count)]
-    tensors = [names[index] for index in dict.fromkeys(signature.required + signature.tensors)]
+    names, kinds = signature.names, signature.kinds
+    positional, keyword_only = names[: signature.positional_count], names[signature.positional_count :]
+    results = [f"__result{index}" for index in range(signature.results_passed)]
+    single = [i for i in signature.tensors if not kinds[i].is_list]
+    required = [names[i] for i in single if not kinds[i].is_optional]
+    optional = [names[i] for i in single if kinds[i].is_optional]
+    written = ["*" * kinds[i].is_list + names[i] for i in signature.mutated]
+    traced = (
+        f"_from_numpy({name})" if kind.has_numbers else name for name, kind in zip(names, kinds, strict=True)
+    )
+    allocate = f"{', '.join(results) or '__nothing'} = __stub({_spell_call(signature, names)})"
     source = _TEMPLATE.format(
         name=stub.__name__,
-        arguments=arguments,
+        parameters=", ".join([*positional, "*", *keyword_only] if keyword_only else names),
+        arguments=", ".join(names),
+        traced=_spell_call(signature, traced),
         inputs=f"({''.join(f'{name}, ' for name in names)})",
         key=exports.key_source,
-        is_differentiable=autograd.is_possible,
-        results=", ".join(results) or "__nothing",
+        # Autograd does not look inside a list, so the op's autograd kernel unpacks those.
+        is_differentiable=autograd.is_possible and not signature.tensor_lists,
+        allocate="" if signature.export_allocates else allocate,
         export_arguments=", ".join([*results, *names]),
-        after=f"_mark_written({', '.join(names[i] for i in signature.mutated)})" if signature.mutated else "",
-        returned=", ".join(results) or "__scalar",
-        guarded=", ".join([str(len(signature.required)), *tensors]),
+        after=f"_mark_written({', '.join(written)})" if written else "",
+        returned=", ".join(results) or "__answer",
+        guarded=", ".join([str(len(required)), *required, *optional]),
+        lists_are_plain="".join(f" and _are_plain({names[i]})" for i in signature.tensor_lists),
     )
     # torch.compile looks a function's globals up in its module, so they must be this module's own.
     defined: dict[str, Any] = {}
     exec(compile(source, f"<jitops.op {stub.__name__}>", "exec"), globals(), defined)
     entry, run, dispatch_to = defined["enclose"](signature, stub, exports, exports.chooser, autograd)
     # Not functools.wraps: whoever follows __wrapped__ would call the stub, which computes nothing.
-    for attribute in ("__defaults__", "__module__", "__qualname__", "__doc__", "__annotations__"):
+    for attribute in (
+        "__defaults__",
+        "__kwdefaults__",
+        "__module__",
+        "__qualname__",
+        "__doc__",
+        "__annotations__",
+    ):
         setattr(entry, attribute, getattr(stub, attribute))
+    # The dispatcher leaves out arguments that equal their defaults.
+    run.__defaults__ = tuple(map(signature.defaults.get, names))
     return entry, run, dispatch_to
+
+
+def _spell_call(signature: StubSignature, values: Iterable[str]) -> str:
+    return ", ".join(
+        value if i < signature.positional_count else f"{signature.names[i]}={value}"
+        for i, value in enumerate(values)
+    )
+
+
+def _from_numpy(value: Any) -> Any:
+    """torch.compile takes a NumPy scalar for a tensor, which the op's schema would refuse."""
+    if isinstance(value, (list, tuple)):
+        return [_from_numpy(item) for item in value]
+    return value.item() if type(value).__module__ == "numpy" else value
+
+
+def _are_plain(tensors: object) -> bool:
+    return isinstance(tensors, (list, tuple)) and _is_plain(len(tensors), *tensors)
 
 
 def _mark_written(*tensors: torch.Tensor | None) -> None:
@@ -129,21 +161,11 @@ def _mark_written(*tensors: torch.Tensor | None) -> None:
 
 
 def _dispatch(overload: Overload, signature: StubSignature, *arguments: Any) -> Any:
-    """The dispatcher's own errors for these cases are of the wrong class, or are internal assertions."""
-    for index in signature.tensors:
-        name, tensor = signature.names[index], arguments[index]
-        if not torch.overrides.is_tensor_like(tensor) and (tensor is not None or index in signature.required):
-            raise TypeError(f"{signature.name}: {name} must be a torch.Tensor, not {type(tensor)}")
-        if (
-            index in signature.mutated
-            and type(tensor) is torch.Tensor
-            and (tensor.is_neg() or tensor.is_conj())
-        ):
+    checked = [
+        kind.checked(f"{signature.name}: {name}", value)
+        for name, kind, value in zip(signature.names, signature.kinds, arguments, strict=True)
+    ]
+    for name, tensor in signature.named_tensors(checked, signature.mutated):
+        if type(tensor) is torch.Tensor and (tensor.is_neg() or tensor.is_conj()):
             raise ValueError(f"{signature.name}: cannot write {name}, a negated or conjugated view")
-    for index, kind in signature.scalars.items():
-        value = arguments[index]
-        if not isinstance(value, _SCALAR_TYPES[kind]) and not isinstance(value, torch.fx.Proxy):
-            raise TypeError(
-                f"{signature.name}: {signature.names[index]} must be {kind.__name__}, not {type(value)}"
-            )
-    return overload(*arguments)
+    return signature.call(overload, checked)

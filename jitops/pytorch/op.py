@@ -1,5 +1,7 @@
 """@jitops.op: an export as a torch.library op."""
 
+import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
@@ -20,6 +22,9 @@ Result = TypeVar("Result", covariant=True)
 
 # Users' ops have a namespace of their own, so that the shipped ops' names never depend on import order.
 _SHIPPED, _USERS = Namespace("jitops"), Namespace("jitops_ext")
+
+# register_fake asks which module calls it. Without this, finding out goes through every imported one.
+inspect.modulesbyfile.setdefault(inspect.getabsfile(sys.modules[__name__]), __name__)
 
 
 class Op(Protocol[Parameters, Result]):
@@ -43,6 +48,7 @@ def op(
     fallback: Callable[..., Any] | None = None,
     export: str | None = None,
     name: str | None = None,
+    export_allocates: bool = False,
 ) -> Callable[[Callable[Parameters, Result]], Op[Parameters, Result]]:
     """Makes a torch op of the export that is named like the decorated stub, or `export`.
 
@@ -56,6 +62,8 @@ def op(
         that takes the export's arguments, such as `fallback`.
     fallback: takes the export's arguments and does its work in plain torch, for JITOPS_FALLBACK.
     name: the op's name under torch.ops.jitops_ext.
+    export_allocates: the export returns the one result, from jitops::new_tensor. The body then runs only on
+        fake tensors, where torch.library.get_ctx().new_dynamic_size() stands for a size that is not known.
     """
     if not isinstance(module, Module | Table):
         raise TypeError("@jitops.op takes the stub's module or table: write @jitops.op(kernels)")
@@ -68,7 +76,7 @@ def op(
         )
 
     def decorate(stub: Callable[Parameters, Result]) -> Op[Parameters, Result]:
-        signature = StubSignature(stub, mutates)
+        signature = StubSignature(stub, mutates, export_allocates)
         common = (export or stub.__name__, signature, fallback)
         exports = (
             ByTable(module, *common) if isinstance(module, Table) else ByFunction(module, variant, *common)
@@ -78,33 +86,35 @@ def op(
 
         def implement(library: torch.library.Library, overload: Overload) -> None:
             library.impl(overload, run, "CompositeExplicitAutograd")
-            library.impl(overload, _meta_kernel(stub, signature, overload), "Meta")
+            torch.library.register_fake(overload, _fake_kernel(stub, signature, overload), lib=library)
             autograd.implement(library, overload)
             dispatch_to(overload)
             vars(entry).update(overload=overload, register_autograd=autograd.register)
 
         if stub.__module__.startswith("jitops."):
-            _SHIPPED.declare(name or stub.__name__, signature.schema(), implement)
+            # Saved graphs hold these schemas, which have no defaults.
+            _SHIPPED.declare(name or stub.__name__, signature.schema(with_defaults=False), implement)
         else:
-            _USERS.declare(name or f"{stub.__module__}.{stub.__name__}", signature.schema(), implement)
+            _USERS.declare(
+                name or f"{stub.__module__}.{stub.__name__}", signature.schema(with_defaults=True), implement
+            )
         return cast(Op[Parameters, Result], entry)
 
     return decorate
 
 
-def _meta_kernel(
+def _fake_kernel(
     stub: Callable[..., Any], signature: StubSignature, overload: Overload
 ) -> Callable[..., Any]:
-    def meta(*arguments: Any) -> Any:
+    def fake(*positional: Any, **keywords: Any) -> Any:
+        arguments = signature.complete(positional, keywords)
         # One meta tensor brings the whole call here, where real outputs would be left unwritten.
-        is_meta = {
-            signature.names[i]: arguments[i].is_meta for i in signature.tensors if arguments[i] is not None
-        }
-        if not all(is_meta.values()):
+        is_meta = {name: tensor.is_meta for name, tensor in signature.named_tensors(arguments)}
+        if len(set(is_meta.values())) > 1:
             culprit = max(is_meta, key=is_meta.__getitem__)
             raise ValueError(f"{signature.name}: {culprit} is on the meta device, but other tensors are not")
         if signature.returns_scalar:
             raise torch_private.data_dependent_error(overload)
-        return stub(*arguments)
+        return signature.call(stub, arguments)
 
-    return meta
+    return fake

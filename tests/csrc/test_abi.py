@@ -9,7 +9,7 @@ import torch
 from jitops import devices
 from jitops.base import paths
 from jitops.build import commands, toolchains
-from jitops.loader import arrays
+from jitops.loader import arrays, element_types
 
 needs_exchange_api = pytest.mark.skipif(
     not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this torch's dlpack.h is too old"
@@ -59,6 +59,7 @@ def test_dlpack(tmp_path):
         *zip((devices.HOST, devices.CUDA, devices.ROCM), ("kDLCPU", "kDLCUDA", "kDLROCM"), strict=True),
         *((ours, "DLPACK_FLAG_BITMASK_READ_ONLY") for ours in ("DLPACK_READ_ONLY", arrays.READ_ONLY)),
         *((ours, "DLPACK_FLAG_BITMASK_IS_COPIED") for ours in ("DLPACK_IS_COPIED", arrays.IS_COPIED)),
+        *((code, f"kDL{name.capitalize()}") for name, code in element_types.FP8_CODES.items()),
         (0, "offsetof(DLManagedTensor, dl_tensor)"),
     ]
     tensor = {
@@ -93,6 +94,8 @@ def test_cuda(tmp_path):
         ("CUDA_MAX_DYNAMIC_SHARED", "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"),
         ("CUDA_PROGRAMMATIC_SERIALIZATION", "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"),
         ("CUDA_POINTER_ON_DEVICE", "CU_POINTER_ATTRIBUTE_DEVICE_POINTER"),
+        ("CUDA_POINTER_MEMORY_TYPE", "CU_POINTER_ATTRIBUTE_MEMORY_TYPE"),
+        ("CUDA_HOST_MEMORY", "CU_MEMORYTYPE_HOST"),
         ("CUDA_NOT_SUPPORTED", "CUDA_ERROR_NOT_SUPPORTED"),
         (devices._COMPUTE_CAPABILITY_MAJOR, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR"),
         (devices._COMPUTE_CAPABILITY_MINOR, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR"),

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import jitops
+from jitops.loader import element_types
 
 from support import DATA, SOURCE, on
 
@@ -118,7 +119,7 @@ def test_a_torch_without_the_exchange_api(device):
     out = torch.empty(8, device=device)
     kernels.scale(out.as_subclass(Older), x.as_subclass(Older), 2.0)
     assert torch.equal(out, 2 * x)
-    for name in ("float8_e4m3fn", "float8_e4m3fnuz"):
+    for name in filter(vars(torch).get, element_types.FP8_CODES):
         with pytest.raises(TypeError, match=f"got {name}$"):
             kernels.scale(out, out.to(getattr(torch, name)).as_subclass(Older), 2.0)
 

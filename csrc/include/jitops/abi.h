@@ -30,10 +30,20 @@ typedef struct {
   uint64_t byte_offset;
 } JitopsTensor;
 
-typedef union {
+// Text in UTF-8, or a list of JitopsValues.
+typedef struct {
+  const void* data;
+  int64_t size;
+} JitopsSpan;
+
+typedef union JitopsValue {
   const JitopsTensor* tensor;  // null for None
   int64_t integer;             // bools too
   double real;
+  JitopsDType dtype;
+  const JitopsSpan* span;
+  const union JitopsValue* given;  // for a kind with JITOPS_KIND_OR_NONE; null for None
+  const char* text;                // only in a JitopsParameter
 } JitopsValue;
 
 // The letters of a signature.
@@ -46,6 +56,15 @@ enum {
   JITOPS_KIND_MUT_TENSOR = 'T',
   JITOPS_KIND_OPTIONAL_TENSOR = 'o',
   JITOPS_KIND_OPTIONAL_MUT_TENSOR = 'O',
+  JITOPS_KIND_HOST_TENSOR = 'h',
+  JITOPS_KIND_MUT_HOST_TENSOR = 'H',
+  JITOPS_KIND_TEXT = 's',
+  JITOPS_KIND_DTYPE = 'd',
+  JITOPS_KIND_INTS = 'I',
+  JITOPS_KIND_FLOATS = 'F',
+  JITOPS_KIND_TENSORS = 'l',
+  JITOPS_KIND_MUT_TENSORS = 'L',
+  JITOPS_KIND_OR_NONE = 0x80,  // added to a letter that has no optional form above
 };
 
 // Each status names the Python exception that it becomes.
@@ -80,7 +99,18 @@ typedef struct {
   int (*device_attribute)(JitopsCall* call, int attribute, int* value);
   // The memory lasts until the call's work on its stream is done.
   int (*workspace)(JitopsCall* call, uint64_t bytes, void** memory);
+  // A contiguous tensor, which the export may give as its result.
+  int (*allocate)(JitopsCall* call, const int64_t* shape, int32_t ndim, JitopsDType dtype,
+                  const JitopsTensor** tensor);
+  // Waits for the call's stream, then copies to the host.
+  int (*read_back)(JitopsCall* call, void* to, const void* from, uint64_t bytes);
 } JitopsHost;
+
+// The argument that a failure is about, so that the launcher can name it. Both are zero if there is none.
+typedef struct {
+  const JitopsTensor* tensor;
+  int32_t position;  // counted from 1
+} JitopsCulprit;
 
 struct JitopsCall {
   const JitopsHost* host;
@@ -88,6 +118,7 @@ struct JitopsCall {
   int32_t device;
   int32_t multiprocessors;
   char message[512];
+  JitopsCulprit culprit;
 };
 
 typedef struct JitopsExport {
@@ -97,8 +128,23 @@ typedef struct JitopsExport {
   const struct JitopsExport* next;
 } JitopsExport;
 
+typedef struct {
+  const char* name;
+  char kind;  // of its default, or 0 if it has none
+  JitopsValue value;
+  int32_t count;  // of a list's items, which start at value.given
+} JitopsParameter;
+
+// The parameters of an export that names them.
+typedef struct JitopsNames {
+  const JitopsExport* of;
+  const JitopsParameter* parameters;
+  const struct JitopsNames* next;
+} JitopsNames;
+
 // What a library's `jitops_library()` returns. A library may also define
 //   const char* jitops_take_error(void)   the GPU runtime's pending error, or null
+//   const JitopsNames* jitops_names(void) null if no export names its parameters
 //   const char jitops_object_NAME[]       the bytes of the code object NAME
 typedef struct {
   int32_t abi_version;

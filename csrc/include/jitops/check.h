@@ -37,10 +37,16 @@ struct Shape {
 
 namespace detail {
 
+// Among a check's pieces, these have the launcher put the argument's name before the message.
+inline JitopsCulprit blame(const JitopsTensor* tensor) { return {tensor, 0}; }
+inline JitopsCulprit blame(int position) { return {nullptr, position}; }
+
 struct Failure {
   int status;
   char message[sizeof(JitopsCall::message)];
+  JitopsCulprit culprit = {};
 
+  void add(JitopsCulprit blamed) { culprit = blamed; }
   JITOPS_DETAIL_COLD void add(const char* text) {
     size_t used = __builtin_strlen(message);
     snprintf(message + used, sizeof message - used, "%s", text);
@@ -68,6 +74,11 @@ struct Failure {
   template <class String>
   auto add(const String& text) -> decltype(void(text.c_str())) {
     add(text.c_str());
+  }
+  template <class View>
+  auto add(View text) -> decltype(text.remove_prefix(0)) {
+    size_t used = __builtin_strlen(message);
+    snprintf(message + used, sizeof message - used, "%.*s", int(text.size()), text.data());
   }
 };
 

@@ -40,14 +40,17 @@ class Tensor {
   // Raises TypeError unless the elements are of type Type.
   template <class Type>
   const Type* data() const {
-    JITOPS_CHECK_TYPE(is<Type>(), "expected a ", dtype_of<Type>, " tensor, got ", dtype());
+    JITOPS_CHECK_TYPE(is<Type>(), detail::blame(view_), "expected a ", dtype_of<Type>, " tensor, got ",
+                      dtype());
     return static_cast<const Type*>(view_->data);
   }
   const void* raw_data() const { return view_->data; }
+  const JitopsTensor* abi() const { return view_; }
 
  private:
   int axis(int dim) const {
-    JITOPS_CHECK(-ndim() <= dim && dim < ndim(), "a tensor of shape ", shape(), " has no dimension ", dim);
+    JITOPS_CHECK(-ndim() <= dim && dim < ndim(), detail::blame(view_), "a tensor of shape ", shape(),
+                 " has no dimension ", dim);
     return dim < 0 ? dim + ndim() : dim;
   }
 
@@ -66,24 +69,52 @@ class MutTensor : public Tensor {
   void* raw_data() const { return const_cast<void*>(Tensor::raw_data()); }
 };
 
-// A tensor or None. std::optional works too, but <optional> is slower to compile.
+// These two are always in the host's memory. Beside tensors on a GPU they are pinned, so that both the host
+// and a kernel can use their data().
+class HostTensor : public Tensor {
+ public:
+  using Tensor::Tensor;
+};
+class MutHostTensor : public MutTensor {
+ public:
+  using MutTensor::MutTensor;
+};
+
+// An argument or None. std::optional works too, but <optional> is slower to compile.
 template <class Type>
 class Optional {
  public:
-  Optional() : value_(nullptr), present_(false) {}
+  using value_type = Type;
+
+  Optional() : value_(placeholder()), present_(false) {}
   Optional(Type value) : value_(value), present_(true) {}
+  explicit Optional(JitopsCulprit absent) : Optional() { position_ = uint8_t(absent.position); }
 
   explicit operator bool() const { return present_; }
   bool has_value() const { return present_; }
   const Type& operator*() const {
-    JITOPS_CHECK(present_, "an optional tensor that the op needs here is None");
+    JITOPS_CHECK(present_, detail::blame(position_),
+                 kIsTensor ? "an optional tensor" : "an optional argument",
+                 " that the op needs here is None");
     return value_;
   }
   const Type* operator->() const { return &**this; }
+  const Type& value() const { return **this; }
+  Type value_or(Type otherwise) const { return present_ ? value_ : otherwise; }
 
  private:
+  static constexpr bool kIsTensor = __is_base_of(Tensor, Type);
+
+  static Type placeholder() {
+    if constexpr (kIsTensor)
+      return Type(nullptr);
+    else
+      return Type{};
+  }
+
   Type value_;
   bool present_;
+  uint8_t position_ = 0;
 };
 
 }  // namespace jitops
