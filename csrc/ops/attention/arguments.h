@@ -5,6 +5,8 @@
 #include "padding.h"
 #include "sequences.h"
 
+namespace rows = jitops::rows;
+
 namespace attention {
 
 using jitops::MutTensor;

@@ -2,6 +2,8 @@
 #include <jitops/rows/host.h>
 #include "params.h"
 
+namespace rows = jitops::rows;
+
 namespace {
 
 using jitops::bfloat16;

@@ -5,25 +5,24 @@
 namespace {
 
 using namespace proj_rope;
-using hopper::kWarpRows;
 using rows::ceil_div;
+using sm90::kWarpRows;
 
 // Of x. Each half of an H100's L2 keeps a copy, beside the weights and results that stream through.
 constexpr int64_t kPanelBytes = 12 << 20;
 
-hopper::TensorMap map_of_x(Tensor x, int64_t tokens, int64_t depth) {
-  return hopper::encode_map(aligned<bfloat16>("x", x, {tokens, depth}),
-                            {{depth, 1, kStageDepth},
-                             {kWarpRows, depth, kWarpRows},
-                             {tokens / mxfp8::kBlock, mxfp8::kBlock * depth, kWarpsPerWorker},
-                             {kFragments, kWarpRows * depth, kFragments}});
+sm90::TensorMap map_of_x(Tensor x, int64_t tokens, int64_t depth) {
+  return sm90::encode_map(aligned<bfloat16>("x", x, {tokens, depth}),
+                          {{depth, 1, kStageDepth},
+                           {kWarpRows, depth, kWarpRows},
+                           {tokens / mxfp8::kBlock, mxfp8::kBlock * depth, kWarpsPerWorker},
+                           {kFragments, kWarpRows * depth, kFragments}});
 }
 
 // A box is one block's share of a stage's rows.
-hopper::TensorMap map_of_w(Tensor w, int64_t rows, int64_t columns, int stage_rows) {
-  return hopper::encode_map(
-      aligned<bfloat16>("w", w, {rows, columns}),
-      {{columns, 1, hopper::kPanelColumns}, {rows, columns, stage_rows / kClusterBlocks}});
+sm90::TensorMap map_of_w(Tensor w, int64_t rows, int64_t columns, int stage_rows) {
+  return sm90::encode_map(aligned<bfloat16>("w", w, {rows, columns}),
+                          {{columns, 1, sm90::kPanelColumns}, {rows, columns, stage_rows / kClusterBlocks}});
 }
 
 // The last two arguments shaped the outputs and chose this library.

@@ -9,11 +9,11 @@
 namespace {
 
 using namespace proj_rope;
-using hopper::kWarpRows;
-using hopper::SharedTile;
-using Pipeline = hopper::Pipeline<kStages>;
-using Sums = hopper::Fragment<kHeadDim>;
-using Product = hopper::NarrowFragment<bfloat16, kHeadDim>;
+using sm90::kWarpRows;
+using sm90::SharedTile;
+using Pipeline = sm90::Pipeline<kStages>;
+using Sums = sm90::Fragment<kHeadDim>;
+using Product = sm90::NarrowFragment<bfloat16, kHeadDim>;
 using Staging = SharedTile<bfloat16, kWarpRows, kStripWidth>;
 
 template <bool OutIn>
@@ -51,23 +51,22 @@ struct Tile {
     const uint32_t per_panel = p.bands_per_panel * p.epilogue.heads, in_panel = in_grid(number) % per_panel;
     const uint32_t first_band = in_grid(number) / per_panel * p.bands_per_panel;
     const uint32_t bands = min(p.bands_per_panel, p.bands - first_band);
-    first_token =
-        ((first_band + in_panel % bands) * kClusterBlocks + hopper::rank_in_cluster()) * kTileTokens;
+    first_token = ((first_band + in_panel % bands) * kClusterBlocks + sm90::rank_in_cluster()) * kTileTokens;
     head = in_panel / bands;
   }
 };
 
 template <bool OutIn>
 JITOPS_DEVICE void load_stage(const Projection& p, Tile tile, int k, Stage<OutIn>& stage,
-                              hopper::Barrier& loaded) {
+                              sm90::Barrier& loaded) {
   loaded.arrive_expecting(sizeof stage);
-  const int rows = sizeof stage.w.panels[0] / hopper::kPanelRowBytes / kClusterBlocks;
-  const int row = hopper::rank_in_cluster() * rows, feature = tile.head * kHeadDim;
+  const int rows = sizeof stage.w.panels[0] / sm90::kPanelRowBytes / kClusterBlocks;
+  const int row = sm90::rank_in_cluster() * rows, feature = tile.head * kHeadDim;
   JITOPS_UNROLL
-  for (int column = 0; column < stage.w.kPanels * hopper::kPanelColumns; column += hopper::kPanelColumns)
-    hopper::load_into_every_block<kClusterBlocks>(stage.w.view(row, column).address, p.w,
-                                                  (OutIn ? k : feature) + column, (OutIn ? feature : k) + row,
-                                                  loaded);
+  for (int column = 0; column < stage.w.kPanels * sm90::kPanelColumns; column += sm90::kPanelColumns)
+    sm90::load_into_every_block<kClusterBlocks>(stage.w.view(row, column).address, p.w,
+                                                (OutIn ? k : feature) + column, (OutIn ? feature : k) + row,
+                                                loaded);
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3, %4, %3}], [%5];" ::"r"(stage.x.view().address),
@@ -91,30 +90,30 @@ JITOPS_DEVICE void load_tiles(const Projection& p, Shared<OutIn>& shared) {
 
 template <bool OutIn>
 JITOPS_DEVICE void multiply_tile(Sums (&sums)[kFragments], Shared<OutIn>& shared, uint32_t first_step,
-                                 uint32_t steps, const hopper::Turns<kWorkers>& turns) {
+                                 uint32_t steps, const sm90::Turns<kWorkers>& turns) {
   auto release = [&](uint32_t step) {
-    hopper::arrive_in_every_block<kClusterBlocks>(shared.pipeline.vacancy(step));
+    sm90::arrive_in_every_block<kClusterBlocks>(shared.pipeline.vacancy(step));
   };
   // Left undefined, the sums would keep their registers through the epilogue.
   sums[0].clear(), sums[1].clear();
-  hopper::await_products(sums[0], sums[1]);
+  sm90::await_products(sums[0], sums[1]);
   turns.take();
   uint32_t i = 0;
   JITOPS_NO_UNROLL
   do {
     const Stage<OutIn>& stage = shared.stages[shared.pipeline.await(first_step + i)];
     auto start = [&](int fragment) {
-      constexpr int kRows = hopper::kWarpgroupRows;
-      hopper::multiply_add(sums[fragment], without_rank(stage.x.template view<kRows>(fragment * kRows)),
-                           without_rank(stage.weights()));
+      constexpr int kRows = sm90::kWarpgroupRows;
+      sm90::multiply_add(sums[fragment], without_rank(stage.x.template view<kRows>(fragment * kRows)),
+                         without_rank(stage.weights()));
     };
     start(0);
-    hopper::await_products<1>();
+    sm90::await_products<1>();
     if (i > 0) release(first_step + i - 1);
     start(1);
   } while (++i < steps);
   turns.pass();
-  hopper::await_products(sums[0], sums[1]);
+  sm90::await_products(sums[0], sums[1]);
   release(first_step + steps - 1);
 }
 
@@ -135,7 +134,7 @@ JITOPS_DEVICE void finish_strip(const Projection& p, const Strip& strip, const P
   JITOPS_UNROLL
   for (int fragment = 0; fragment < kFragments; ++fragment) {
     __syncwarp();
-    hopper::put_rows(staging, 0, product[fragment], strip.index * kStripWidth);
+    sm90::put_rows(staging, 0, product[fragment], strip.index * kStripWidth);
     __syncwarp();
     auto read = [&](int run, int column) { return read_run(staging, strip.seat.row(run), column); };
     const int first = fragment * kRunsPerFragment;
@@ -161,11 +160,11 @@ JITOPS_DEVICE void finish_strip(const Projection& p, const Strip& strip, const P
 template <bool OutIn>
 JITOPS_DEVICE void compute_tiles(const Projection& p, Shared<OutIn>& shared, int warp) {
   const int worker = warp / kWarpsPerWorker;
-  const hopper::Turns<kWorkers> turns(worker);
+  const sm90::Turns<kWorkers> turns(worker);
   for (uint32_t number = worker; Tile::exists(p, number); number += kWorkers) {
     Sums sums[kFragments];
     multiply_tile(sums, shared, number * p.stages_per_tile, p.stages_per_tile, turns);
-    const Product product[] = {hopper::narrow<bfloat16>(sums[0]), hopper::narrow<bfloat16>(sums[1])};
+    const Product product[] = {sm90::narrow<bfloat16>(sums[0]), sm90::narrow<bfloat16>(sums[1])};
     const Tile tile(p, number);
     // The last band may have tokens for one block only. The other still loads its share of the weights.
     if (tile.first_token >= p.epilogue.tokens) continue;
@@ -179,20 +178,20 @@ JITOPS_DEVICE void compute_tiles(const Projection& p, Shared<OutIn>& shared, int
 template <bool OutIn>
 JITOPS_DEVICE void project(const Projection& p) {
   static_assert(sizeof(Shared<OutIn>) == kSharedBytes);
-  auto& shared = hopper::shared_layout<Shared<OutIn>>();
+  auto& shared = sm90::shared_layout<Shared<OutIn>>();
   if (threadIdx.x == 0) {
-    hopper::prefetch_map(p.x), hopper::prefetch_map(p.w);
+    sm90::prefetch_map(p.x), sm90::prefetch_map(p.w);
     shared.pipeline.init(1, kClusterBlocks * kWarpsPerWorker);
-    hopper::publish_shared();
+    sm90::publish_shared();
   }
-  hopper::start_cluster();
+  sm90::start_cluster();
   jitops::await_previous_kernel();
-  if (const int warp = hopper::warp_index(); warp < kWorkers * kWarpsPerWorker) {
-    hopper::grow_registers<232>();
+  if (const int warp = sm90::warp_index(); warp < kWorkers * kWarpsPerWorker) {
+    sm90::grow_registers<232>();
     compute_tiles(p, shared, warp);
   } else {
-    hopper::shrink_registers<40>();
-    if (warp == kWorkers * kWarpsPerWorker && hopper::is_elected()) load_tiles(p, shared);
+    sm90::shrink_registers<40>();
+    if (warp == kWorkers * kWarpsPerWorker && sm90::is_elected()) load_tiles(p, shared);
   }
 }
 

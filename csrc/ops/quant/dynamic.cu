@@ -90,11 +90,11 @@ JITOPS_DEVICE void streamed(const DynamicParams& p) {
 
 }  // namespace
 
-ROW_KERNEL(per_row_2, DynamicParams, per_row<2>)
-ROW_KERNEL(per_row_4, DynamicParams, per_row<4>)
-ROW_KERNEL(per_group_plain, DynamicParams, per_group<kNoActivation>)
-ROW_KERNEL(per_group_packed, DynamicParams, per_group<kNoActivation, true>)
-ROW_KERNEL(per_group_silu, DynamicParams, per_group<kSilu>)
-ROW_KERNEL(per_group_gelu, DynamicParams, per_group<kGelu>)
-ROW_KERNEL(per_group_gelu_tanh, DynamicParams, per_group<kGeluTanh>)
-ROW_KERNEL(dynamic_strided, DynamicParams, streamed)
+JITOPS_ROW_KERNEL(per_row_2, DynamicParams, per_row<2>)
+JITOPS_ROW_KERNEL(per_row_4, DynamicParams, per_row<4>)
+JITOPS_ROW_KERNEL(per_group_plain, DynamicParams, per_group<kNoActivation>)
+JITOPS_ROW_KERNEL(per_group_packed, DynamicParams, per_group<kNoActivation, true>)
+JITOPS_ROW_KERNEL(per_group_silu, DynamicParams, per_group<kSilu>)
+JITOPS_ROW_KERNEL(per_group_gelu, DynamicParams, per_group<kGelu>)
+JITOPS_ROW_KERNEL(per_group_gelu_tanh, DynamicParams, per_group<kGeluTanh>)
+JITOPS_ROW_KERNEL(dynamic_strided, DynamicParams, streamed)

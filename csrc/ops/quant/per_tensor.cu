@@ -43,7 +43,7 @@ extern "C" __global__ void reset_scale(float* scale) {
   *scale = quant::scale_for(0);
 }
 
-ROW_KERNEL(raise_scale_vectorised, PerTensorParams, raise_scale<kVectorWidth<Element>>)
-ROW_KERNEL(raise_scale_strided, PerTensorParams, raise_scale<1>)
-ROW_KERNEL(apply_scale_vectorised, PerTensorParams, apply_scale<kVectorWidth<Element>>)
-ROW_KERNEL(apply_scale_strided, PerTensorParams, apply_scale<1>)
+JITOPS_ROW_KERNEL(raise_scale_vectorised, PerTensorParams, raise_scale<kVectorWidth<Element>>)
+JITOPS_ROW_KERNEL(raise_scale_strided, PerTensorParams, raise_scale<1>)
+JITOPS_ROW_KERNEL(apply_scale_vectorised, PerTensorParams, apply_scale<kVectorWidth<Element>>)
+JITOPS_ROW_KERNEL(apply_scale_strided, PerTensorParams, apply_scale<1>)

@@ -3,6 +3,8 @@
 
 #include <jitops/rows/layout.h>
 
+namespace rows = jitops::rows;
+
 namespace quant {
 
 using Code = jitops::CODE;

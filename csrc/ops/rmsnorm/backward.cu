@@ -183,6 +183,6 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads) backward_held_wid
   held<kBackwardHeldWide>(p);
 }
 
-ROW_KERNEL(backward_streamed, BackwardParams, streamed<kWidest>)
-ROW_KERNEL(backward_strided, BackwardParams, streamed<1>)
-ROW_KERNEL(sum_partials, WeightGradientParams, sum)
+JITOPS_ROW_KERNEL(backward_streamed, BackwardParams, streamed<kWidest>)
+JITOPS_ROW_KERNEL(backward_strided, BackwardParams, streamed<1>)
+JITOPS_ROW_KERNEL(sum_partials, WeightGradientParams, sum)

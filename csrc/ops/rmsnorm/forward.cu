@@ -20,9 +20,9 @@ JITOPS_DEVICE void streamed(const NormParams& p) {
 
 }  // namespace
 
-ROW_KERNEL(norm_held_2, NormParams, held<2, false>)
-ROW_KERNEL(norm_held_4, NormParams, held<4, false>)
-ROW_KERNEL(add_norm_held_2, NormParams, held<2, true>)
-ROW_KERNEL(add_norm_held_4, NormParams, held<4, true>)
-ROW_KERNEL(norm_streamed, NormParams, streamed<kWidest>)
-ROW_KERNEL(norm_strided, NormParams, streamed<1>)
+JITOPS_ROW_KERNEL(norm_held_2, NormParams, held<2, false>)
+JITOPS_ROW_KERNEL(norm_held_4, NormParams, held<4, false>)
+JITOPS_ROW_KERNEL(add_norm_held_2, NormParams, held<2, true>)
+JITOPS_ROW_KERNEL(add_norm_held_4, NormParams, held<4, true>)
+JITOPS_ROW_KERNEL(norm_streamed, NormParams, streamed<kWidest>)
+JITOPS_ROW_KERNEL(norm_strided, NormParams, streamed<1>)

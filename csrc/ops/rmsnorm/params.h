@@ -3,6 +3,8 @@
 
 #include <jitops/rows/layout.h>
 
+namespace rows = jitops::rows;
+
 using Element = jitops::DTYPE;
 #if defined(WEIGHT)
 using Weight = jitops::WEIGHT;

@@ -32,8 +32,8 @@ JITOPS_DEVICE void streamed(const QuantisedParams& p) {
 
 }  // namespace
 
-ROW_KERNEL(quantised_held_2, QuantisedParams, held<2, false>)
-ROW_KERNEL(quantised_held_4, QuantisedParams, held<4, false>)
-ROW_KERNEL(add_quantised_held_2, QuantisedParams, held<2, true>)
-ROW_KERNEL(add_quantised_held_4, QuantisedParams, held<4, true>)
-ROW_KERNEL(quantised_strided, QuantisedParams, streamed)
+JITOPS_ROW_KERNEL(quantised_held_2, QuantisedParams, held<2, false>)
+JITOPS_ROW_KERNEL(quantised_held_4, QuantisedParams, held<4, false>)
+JITOPS_ROW_KERNEL(add_quantised_held_2, QuantisedParams, held<2, true>)
+JITOPS_ROW_KERNEL(add_quantised_held_4, QuantisedParams, held<4, true>)
+JITOPS_ROW_KERNEL(quantised_strided, QuantisedParams, streamed)

@@ -4,6 +4,8 @@
 #include <jitops/rows/host.h>
 #include "params.h"
 
+namespace rows = jitops::rows;
+
 namespace rope {
 
 using jitops::Optional;

@@ -6,10 +6,10 @@
 #include <jitops/rows/layout.h>
 
 // Defines a code object's kernel, for blocks from rows::block_for, that passes its parameters to a function.
-#define ROW_KERNEL(name, Params, ...) \
+#define JITOPS_ROW_KERNEL(name, Params, ...) \
   extern "C" __global__ void __launch_bounds__(1024) name(Params p) { __VA_ARGS__(p); }
 
-namespace rows {
+namespace jitops::rows {
 
 // One tensor's row, accessed `Width` columns at a time. More than one needs rows::is_vectorised.
 template <class Element, int Width>
@@ -68,4 +68,4 @@ struct Share {
   }
 };
 
-}  // namespace rows
+}  // namespace jitops::rows

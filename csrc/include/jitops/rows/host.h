@@ -7,7 +7,7 @@
 
 #include <jitops/rows/layout.h>
 
-namespace rows {
+namespace jitops::rows {
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -216,4 +216,4 @@ inline jitops::Extent block_for(int64_t threads) {
   return {across, across < kSmallestBlock ? kSmallestBlock / across : 1};
 }
 
-}  // namespace rows
+}  // namespace jitops::rows

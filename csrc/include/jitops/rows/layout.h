@@ -3,7 +3,7 @@
 
 #include <jitops/dtype.h>
 
-namespace rows {
+namespace jitops::rows {
 
 // Strides are in elements. A grid's x axis covers several rows a block, its y and z axes one.
 template <class Element>
@@ -18,4 +18,4 @@ struct Extent {
   int64_t width;
 };
 
-}  // namespace rows
+}  // namespace jitops::rows

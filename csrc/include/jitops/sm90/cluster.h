@@ -3,7 +3,7 @@
 
 #include <jitops/sm90/tiles.h>
 
-namespace hopper {
+namespace jitops::sm90 {
 
 JITOPS_DEVICE uint32_t rank_in_cluster() {
   uint32_t rank;
@@ -46,4 +46,4 @@ JITOPS_DEVICE void load_into_every_block(uint32_t address, const TensorMap& map,
       : "memory");
 }
 
-}  // namespace hopper
+}  // namespace jitops::sm90

@@ -3,7 +3,7 @@
 
 #include <jitops/sm90/tiles.h>
 
-namespace hopper {
+namespace jitops::sm90 {
 
 // Where a tile's rows are in a RowsMap, and how many of them count. That may exceed the tile, or be negative.
 struct RowsAt {
@@ -181,4 +181,4 @@ JITOPS_DEVICE void store_rows(GlobalRows<Element> to, const NarrowFragment<Eleme
   }
 }
 
-}  // namespace hopper
+}  // namespace jitops::sm90

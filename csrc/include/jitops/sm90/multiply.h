@@ -3,7 +3,7 @@
 
 #include <jitops/sm90/wgmma.h>
 
-namespace hopper {
+namespace jitops::sm90 {
 
 namespace detail {
 
@@ -85,4 +85,4 @@ JITOPS_DEVICE void await_products(Sums&... finished) {
   (detail::pin(finished), ...);
 }
 
-}  // namespace hopper
+}  // namespace jitops::sm90

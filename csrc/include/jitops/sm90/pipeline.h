@@ -5,7 +5,7 @@
 
 #include <jitops/sm90/tensor_map.h>
 
-namespace hopper {
+namespace jitops::sm90 {
 
 JITOPS_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -120,4 +120,4 @@ class Turns {
   int group_;
 };
 
-}  // namespace hopper
+}  // namespace jitops::sm90

@@ -9,7 +9,7 @@
 #include <jitops/check.h>
 #endif
 
-namespace hopper {
+namespace jitops::sm90 {
 
 struct alignas(64) TensorMap {
   uint64_t opaque[16];
@@ -67,4 +67,4 @@ void encode_rows(RowsMap<Rows>& map, const Element* data, Axis batch, Axis rows,
 
 #endif
 
-}  // namespace hopper
+}  // namespace jitops::sm90

@@ -5,7 +5,7 @@
 
 #include <jitops/sm90/pipeline.h>
 
-namespace hopper {
+namespace jitops::sm90 {
 
 inline constexpr int kPanelRowBytes = 128;
 
@@ -119,4 +119,4 @@ JITOPS_DEVICE void put_rows(SharedTile<Element, Rows, TileColumns>& tile, int ro
   }
 }
 
-}  // namespace hopper
+}  // namespace jitops::sm90

@@ -3,7 +3,7 @@
 
 #include <jitops/sm90/tiles.h>
 
-namespace hopper::detail {
+namespace jitops::sm90::detail {
 
 // clang-format off
 #define HOPPER_NAMES_32 \
@@ -56,4 +56,4 @@ HOPPER_WIDTH(192, 96, 97, 98, 99, 100, 101, 102)
 HOPPER_WIDTH(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
-}  // namespace hopper::detail
+}  // namespace jitops::sm90::detail

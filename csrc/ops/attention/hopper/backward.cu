@@ -7,7 +7,7 @@
 
 namespace attention::backward {
 
-using namespace hopper;
+using namespace sm90;
 
 constexpr int kStages = kHeadQK == 128 ? 3 : 2;
 constexpr int kWarps = 4 * kGroups;

@@ -6,7 +6,7 @@
 
 namespace attention::forward {
 
-using namespace hopper;
+using namespace sm90;
 
 constexpr int kStages = kHeadQK == 64 ? 3 : 2;
 // Two warpgroups fall into step by themselves.

@@ -8,10 +8,10 @@
 namespace attention {
 
 template <int BoxRows, class Type>
-void encode(hopper::RowsMap<BoxRows>& map, const Problem& p, Rows<Type> tensor, const Sequences& sequences,
+void encode(sm90::RowsMap<BoxRows>& map, const Problem& p, Rows<Type> tensor, const Sequences& sequences,
             int heads, int columns) {
-  hopper::encode_rows(map, tensor.data, {p.batch, tensor.batch_stride}, {sequences.rows, tensor.row_stride},
-                      {heads, tensor.head_stride}, columns);
+  sm90::encode_rows(map, tensor.data, {p.batch, tensor.batch_stride}, {sequences.rows, tensor.row_stride},
+                    {heads, tensor.head_stride}, columns);
 }
 
 inline void check_supported(const Problem& p, const Extras& extras) {

@@ -4,6 +4,8 @@
 #include <jitops/sm90/tensor_map.h>
 #include "../sequences.h"
 
+namespace sm90 = jitops::sm90;
+
 namespace attention {
 
 // All that a block may have. Each kernel fills a multiprocessor anyway.
@@ -19,13 +21,13 @@ namespace forward {
 
 // Of consumers. Narrow heads have more softmax to hide behind each product, and the registers for a third.
 inline constexpr int kGroups = kHeadQK == 64 ? 3 : 2;
-inline constexpr int kThreads = (1 + kGroups) * hopper::kWarpgroupThreads;
-inline constexpr int kTileQueries = kGroups * hopper::kWarpgroupRows;
+inline constexpr int kThreads = (1 + kGroups) * sm90::kWarpgroupThreads;
+inline constexpr int kTileQueries = kGroups * sm90::kWarpgroupRows;
 inline constexpr int kBlockKeys = kHeadQK == 256 ? 64 : 128;
 
 struct Plan {
-  hopper::RowsMap<hopper::kWarpgroupRows> q;
-  hopper::RowsMap<kBlockKeys> k, v;
+  sm90::RowsMap<sm90::kWarpgroupRows> q;
+  sm90::RowsMap<kBlockKeys> k, v;
   Problem problem;
   Rows<Element> out;
   Rows<float> lse;
@@ -37,8 +39,8 @@ struct Plan {
 namespace backward {
 
 inline constexpr int kGroups = 2;
-inline constexpr int kThreads = (1 + kGroups) * hopper::kWarpgroupThreads;
-inline constexpr int kTileKeys = kGroups * hopper::kWarpgroupRows;
+inline constexpr int kThreads = (1 + kGroups) * sm90::kWarpgroupThreads;
+inline constexpr int kTileKeys = kGroups * sm90::kWarpgroupRows;
 inline constexpr int kBlockQueries = kHeadQK == 64 ? 128 : 64;
 inline constexpr int kRowThreads = 256;  // of the kernels before and after
 
@@ -69,8 +71,8 @@ struct Scratch {
 };
 
 struct Plan {
-  hopper::RowsMap<kBlockQueries> q, grad_out;
-  hopper::RowsMap<kTileKeys> k, v;
+  sm90::RowsMap<kBlockQueries> q, grad_out;
+  sm90::RowsMap<kTileKeys> k, v;
   Problem problem;
   Rows<const float> lse;
   Rows<Element> grad_k, grad_v;

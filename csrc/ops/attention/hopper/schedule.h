@@ -35,11 +35,11 @@ JITOPS_DEVICE Assignment assign(const Schedule& schedule, int index, const Seque
 
 // The next index that no block has had, for a whole warp.
 JITOPS_DEVICE int claim(uint32_t* taken) {
-  return hopper::uniform(hopper::lane_index() ? 0 : atomicAdd(taken, 1));
+  return sm90::uniform(sm90::lane_index() ? 0 : atomicAdd(taken, 1));
 }
 
 template <class Type>
-JITOPS_DEVICE hopper::GlobalRows<Type> rows_at(const Rows<Type>& tensor, hopper::RowsAt at, int columns = 1) {
+JITOPS_DEVICE sm90::GlobalRows<Type> rows_at(const Rows<Type>& tensor, sm90::RowsAt at, int columns = 1) {
   return {tensor.at(at.row, at.batch, at.head), tensor.row_stride, at.count, columns};
 }
 

@@ -17,7 +17,7 @@ class OnlineSoftmax {
 
   // Turns the first scores of new rows into weights.
   template <int Keys>
-  JITOPS_DEVICE void begin(hopper::Fragment<Keys>& scores) {
+  JITOPS_DEVICE void begin(sm90::Fragment<Keys>& scores) {
     const RowPair highest = highest_of(scores);
     JITOPS_UNROLL
     for (int row = 0; row < 2; ++row) peaks_[row] = Peak(across_row(highest[row], jitops::Max()));
@@ -27,7 +27,7 @@ class OnlineSoftmax {
 
   // Turns further scores into weights. If it returns true, the earlier weights' sums need `correction`.
   template <int Keys>
-  JITOPS_DEVICE bool extend(hopper::Fragment<Keys>& scores, RowPair& correction) {
+  JITOPS_DEVICE bool extend(sm90::Fragment<Keys>& scores, RowPair& correction) {
     const RowPair highest = highest_of(scores);
     const bool moved = __any_sync(~0u, fmaxf(highest[0] - limit_[0], highest[1] - limit_[1]) > 0);
     if (moved) {
@@ -65,7 +65,7 @@ class OnlineSoftmax {
   }
 
   template <int Keys>
-  static JITOPS_DEVICE RowPair highest_of(const hopper::Fragment<Keys>& scores) {
+  static JITOPS_DEVICE RowPair highest_of(const sm90::Fragment<Keys>& scores) {
     float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
     JITOPS_UNROLL
     for (int i = 4; i < scores.kCount; ++i) highest[i % 4] = fmaxf(highest[i % 4], scores[i]);
@@ -74,7 +74,7 @@ class OnlineSoftmax {
 
   // Any row of huge scores moves to its origin.
   template <int Keys>
-  JITOPS_DEVICE void adopt_peaks(hopper::Fragment<Keys>& scores) {
+  JITOPS_DEVICE void adopt_peaks(sm90::Fragment<Keys>& scores) {
     JITOPS_UNROLL
     for (int row = 0; row < 2; ++row)
       offset_[row] = peaks_[row].offset_from_origin(scale_), limit_[row] = peaks_[row].limit(scale_);
@@ -84,7 +84,7 @@ class OnlineSoftmax {
   }
 
   template <int Keys>
-  JITOPS_DEVICE RowPair exponentiate(hopper::Fragment<Keys>& scores) const {
+  JITOPS_DEVICE RowPair exponentiate(sm90::Fragment<Keys>& scores) const {
     RowPair sum{-0.f, -0.f};
     JITOPS_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {

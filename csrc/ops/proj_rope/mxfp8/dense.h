@@ -3,6 +3,8 @@
 
 #include <jitops/rows/host.h>
 
+namespace rows = jitops::rows;
+
 namespace mxfp8 {
 
 template <class Element>
