@@ -243,19 +243,23 @@ def _window_integers(window: Any) -> Sequence[int]:
     sizes = window if isinstance(window, (tuple, list)) or not hasattr(window, "tolist") else window.tolist()
     if not isinstance(sizes, (tuple, list)) or len(sizes) not in (2, 3):
         raise ValueError(f"window_size must be (left, right) or (left, right, 0), not {window!r}")
-    integers = []
     for size in sizes:
-        if not isinstance(size, (int, torch.SymInt)):
-            size = size.item() if hasattr(size, "item") and math.prod(size.shape) == 1 else size
-            if not isinstance(size, (int, torch.SymInt, numbers.Integral)):
-                raise TypeError(f"window_size must hold integers, not {window!r}")
-        integers.append(size)
-    return integers
+        if not isinstance(size, int):
+            return [_window_integer(size, window) for size in sizes]
+    return sizes
+
+
+def _window_integer(size: Any, window: Any) -> Any:
+    if not isinstance(size, (int, torch.SymInt)) and hasattr(size, "item") and math.prod(size.shape) == 1:
+        size = size.item()
+    if not isinstance(size, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"window_size must hold integers, not {window!r}")
+    return size
 
 
 def _mask(causal: bool, window_size: Window, alignment: str) -> tuple[int, int, bool]:
     window = _window_integers(window_size)
-    if len(window) == 3 and torch.compiler.is_compiling() and not isinstance(window_size[2], int):
+    if len(window) == 3 and not isinstance(window_size[2], int) and torch.compiler.is_compiling():
         torch._check(window[2] <= 0)  # a graph cannot branch on it, but can assert it
     if len(window) == 3 and window[2] > 0:
         raise NotImplementedError("attention has no sinks: the third element of window_size must be 0")
@@ -315,9 +319,10 @@ def _call(
     deterministic: bool,
 ) -> Call:
     q, k, v = inputs.rows("q", qkv[0], ndim), inputs.rows("k", qkv[1], ndim), inputs.rows("v", qkv[2], ndim)
+    head_qk = q.shape[-1]
     if scale is None:
-        scale = max(q.shape[-1], 1) ** -0.5
-    q, k, v = inputs.for_kernels(q, k, v)
+        scale = max(head_qk, 1) ** -0.5
+    q, k, v = inputs.for_kernels(q, k, v, head_qk)
     if bias is not None and bias.dtype != q.dtype:
         bias = inputs.autocast(bias, torch.float32)
     _check_types(ndim, (*offsets, bias, slopes, seed), scale, soft_cap, dropout)
@@ -328,9 +333,9 @@ def _check_types(
     ndim: int, tensors: Sequence[Tensor | None], scale: float, soft_cap: float, dropout: float
 ) -> None:
     """Before the table and the stubs look at these."""
-    for name, tensor in zip(_OPTIONAL_TENSORS, tensors, strict=True):
+    for index, tensor in enumerate(tensors):
         if tensor is not None and not isinstance(tensor, Tensor):
-            given(spelled(name, ndim), tensor)
+            given(spelled(_OPTIONAL_TENSORS[index], ndim), tensor)
     for name, number in (("softmax_scale", scale), ("logits_soft_cap", soft_cap), ("dropout_p", dropout)):
         if not isinstance(number, _NUMBERS):
             raise TypeError(f"{name} must be a number, not {type(number)}")
@@ -388,9 +393,9 @@ def _upstream(name: str, tensor: Tensor, call: Call, v: Tensor) -> Tensor:
     return inputs.padded(tensor)
 
 
-def _gradient(written: Tensor, like: Tensor, into: Tensor | None) -> Tensor:
+def _gradient(written: Tensor, like: Tensor, taken: Tensor, into: Tensor | None) -> Tensor:
     if into is None:
-        return written if _is_like(written, like) else inputs.unpadded(written, like.shape[-1]).to(like.dtype)
+        return written if taken is like else inputs.unpadded(written, like.shape[-1]).to(like.dtype)
     return into if into is written else into.copy_(written[..., : like.shape[-1]])
 
 
@@ -429,7 +434,7 @@ def _backward(
     except Exception as error:
         respell(error, call.q.ndim)
         raise
-    dq, dk, dv = (_gradient(*each) for each in zip(written, qkv, into, strict=True))
+    dq, dk, dv = map(_gradient, written, qkv, taken, into)
     if dbias is not None and grad_bias is not None:
         if bias_rows is not None:
             grad_bias = grad_bias.new_zeros(dbias.shape).index_add_(

@@ -160,9 +160,8 @@ def attention_backward_in_parts(
 
 def _is_too_soon_to_split(q: Tensor, k: Tensor) -> bool:
     """Whether choosing the parts now could tie a graph to its lengths. Dynamo passes symbols off as ints."""
-    return q.shape[-2] > k.shape[-2] and (
-        torch.compiler.is_dynamo_compiling() or any(isinstance(size, torch.SymInt) for size in k.shape)
-    )
+    is_traced = torch.compiler.is_dynamo_compiling() or isinstance(k.numel(), torch.SymInt)
+    return is_traced and q.shape[-2] > k.shape[-2]
 
 
 def gradients(

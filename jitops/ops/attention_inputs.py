@@ -20,8 +20,8 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
 
 
 def rows(name: str, tensor: Tensor, ndim: int) -> Tensor:
-    if given(name, tensor).ndim != ndim:
-        raise ValueError(f"{name} must be {_LAYOUTS[ndim]}, but has shape {list(tensor.shape)}")
+    if not isinstance(tensor, Tensor) or tensor.ndim != ndim:
+        raise ValueError(f"{name} must be {_LAYOUTS[ndim]}, but has shape {list(given(name, tensor).shape)}")
     return with_adjacent_features(tensor)
 
 
@@ -48,11 +48,11 @@ def unpadded(tensor: Tensor, width: int) -> Tensor:
     return tensor if tensor.shape[-1] == width else tensor[..., :width].contiguous()
 
 
-def for_kernels(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def for_kernels(q: Tensor, k: Tensor, v: Tensor, head_qk: int) -> tuple[Tensor, Tensor, Tensor]:
     dtype = q.dtype
     if dtype == torch.float32 or k.dtype != dtype or v.dtype != dtype:
         q, k, v = autocast(q), autocast(k), autocast(v)
-    head_qk, head_v = q.shape[-1], v.shape[-1]
+    head_v = v.shape[-1]
     if head_qk % _CHUNK == 0 and head_v % _CHUNK == 0:
         return q, k, v
     # Later checks would report the padded sizes, and miss a difference that the padding hides.
