@@ -13,8 +13,7 @@ COLD static int note_other_device(Arguments* arguments, const Argument* argument
   return 0;
 }
 
-__attribute__((always_inline)) static inline int view(Arguments* arguments, Argument* argument,
-                                                      PyObject* object, int is_item) {
+static INLINE int view(Arguments* arguments, Argument* argument, PyObject* object, int is_item) {
   Array* array = &argument->array;
   array->object = object;
   argument->form = OTHER;

@@ -2,13 +2,14 @@
 #include "launcher.h"
 
 // What is known of a Python type, found once.
-typedef struct {
+typedef struct ArrayType {
   PyObject* type;
   int is_array;
   const DlpackExchange* exchange;  // null where only __dlpack__ is on offer
   PyObject* is_neg;                // torch's lazy views; null for other libraries
   PyObject* is_conj;
   PyCFunction is_neg_in_c;  // asked of every tensor, so called directly where it can be
+  struct ArrayType* next;
 } ArrayType;
 
 static PyObject* optional_attribute(PyObject* object, const char* name) {
@@ -35,23 +36,28 @@ static ArrayType describe(PyObject* object) {
   return described;
 }
 
-// Returns a copy, because calling into Python lets another thread reuse the slot. An evicted entry keeps its
-// references for the same reason; a program has few array types.
-static ArrayType array_type(PyObject* object) {
-  enum { SLOTS = 16 };
-  static ArrayType known[SLOTS];
-  static unsigned next;
-  PyObject* type = (PyObject*)Py_TYPE(object);
-  for (int i = 0; i < SLOTS; ++i)
-    if (known[i].type == type) return known[i];
-  ArrayType described = describe(object);
-  return known[next++ % SLOTS] = described;
+// In the order in which they were met. They are never freed, since a program passes few types.
+static ArrayType* known_types;
+
+COLD static const ArrayType* add_type(PyObject* object) {
+  ArrayType* added = PyMem_Malloc(sizeof *added);
+  if (!added) return PyErr_NoMemory(), NULL;
+  *added = describe(object);
+  ArrayType** end = &known_types;
+  while (*end) end = &(*end)->next;
+  return *end = added;
+}
+
+static const ArrayType* array_type(PyObject* object) {
+  for (const ArrayType* known = known_types; known; known = known->next)
+    if (known->type == (PyObject*)Py_TYPE(object)) return known;
+  return add_type(object);
 }
 
 static int refuse(const char* reason) { return PyErr_SetString(PyExc_ValueError, reason), -1; }
 
 // The capsule stays unconsumed, so its own destructor releases the array.
-static int view_through_capsule(PyObject* object, Array* array) {
+NOINLINE static int view_through_capsule(PyObject* object, Array* array) {
   PyObject *capsule, *stream;
   int type_code;
   array->owner = call_untraced(hooks.export_array, "(O)", object);
@@ -75,7 +81,7 @@ static int view_through_capsule(PyObject* object, Array* array) {
 }
 
 // The exchange API's plain view has no flags.
-static int ask_for_flags(PyObject* object, Array* array) {
+NOINLINE static int ask_for_flags(PyObject* object, Array* array) {
   if (!array->exchange || !array->exchange->managed_from_object) return 0;
   DlpackManaged* managed;
   if (array->exchange->managed_from_object(object, &managed)) return -1;
@@ -85,7 +91,7 @@ static int ask_for_flags(PyObject* object, Array* array) {
 }
 
 // DLPack gives managed memory a device_id of 0, whichever GPU its library works on.
-static int place_managed(JitopsTensor* view) {
+COLD static int place_managed(JitopsTensor* view) {
   PyObject* ordinal =
       call_untraced(hooks.device_of_managed, "(K)", (unsigned long long)(uintptr_t)view->data);
   if (!ordinal) return -1;
@@ -107,33 +113,35 @@ static int normalise(Array* array) {
     for (int i = view->ndim - 1; i >= 0; --i) array->strides[i] = stride, stride *= view->shape[i];
     view->strides = array->strides;
   }
+  if (view->device_type == DLPACK_CPU) return view->device_id = 0;
+  if (view->device_type == DLPACK_CUDA || view->device_type == DLPACK_ROCM) return 0;
   if (view->device_type == DLPACK_CUDA_MANAGED) return place_managed(view);
   if (view->device_type == DLPACK_CUDA_HOST || view->device_type == DLPACK_ROCM_HOST)
-    view->device_type = DLPACK_CPU;
-  if (view->device_type == DLPACK_CPU) view->device_id = 0;
+    view->device_type = DLPACK_CPU, view->device_id = 0;
   return 0;
 }
 
 static int fill(Array* array) {
   PyObject* object = array->object;
-  ArrayType type = array_type(object);
-  array->exchange = type.exchange;
-  array->owner = NULL;
+  const ArrayType* type = array_type(object);
+  if (!type) return -1;
+  array->exchange = type->exchange;
   array->flags = 0;
-  array->is_torchs = type.is_neg != NULL;
-  if (!type.is_array && !type.exchange) return 0;
-  if (type.exchange ? type.exchange->view_of_object(object, &array->view)
-                    : view_through_capsule(object, array))
+  array->is_torchs = type->is_neg != NULL;
+  if (!type->is_array && !type->exchange) return 0;
+  if (type->exchange ? type->exchange->view_of_object(object, &array->view)
+                     : view_through_capsule(object, array))
     return -1;
-  int lazy = type.is_neg_in_c ? take_truth(type.is_neg_in_c(object, NULL))
-             : type.is_neg    ? ask(type.is_neg, object)
-                              : ask_for_flags(object, array);
-  if (!lazy && type.is_conj && array->view.dtype.code == DLPACK_COMPLEX) lazy = ask(type.is_conj, object);
+  int lazy = type->is_neg_in_c ? take_truth(type->is_neg_in_c(object, NULL))
+             : type->is_neg    ? ask(type->is_neg, object)
+                               : ask_for_flags(object, array);
+  if (!lazy && type->is_conj && array->view.dtype.code == DLPACK_COMPLEX) lazy = ask(type->is_conj, object);
   if (lazy > 0) return refuse("its memory does not hold its values; pass x.resolve_neg().resolve_conj()");
   return lazy || normalise(array) ? -1 : 1;
 }
 
 int view_array(Array* array) {
+  array->owner = NULL;
   int found = fill(array);
   if (found < 0) Py_CLEAR(array->owner);
   return found;

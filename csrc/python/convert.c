@@ -108,8 +108,7 @@ static inline int to_tensor(const Arguments* arguments, const Argument* argument
 static int to_rarer_kind(const Arguments* arguments, Argument* argument, int kind, JitopsValue* value);
 
 // A tensor is never a number here: reading it would wait for the GPU.
-__attribute__((always_inline)) static inline int to_value(const Arguments* arguments, Argument* argument,
-                                                          int kind, JitopsValue* value) {
+static INLINE int to_value(const Arguments* arguments, Argument* argument, int kind, JitopsValue* value) {
   PyObject* object = argument->array.object;
   if (kind == JITOPS_KIND_TENSOR) return to_tensor(arguments, argument, 0, value);
   if (kind == JITOPS_KIND_MUT_TENSOR) return to_tensor(arguments, argument, 1, value);
@@ -129,8 +128,7 @@ __attribute__((always_inline)) static inline int to_value(const Arguments* argum
   return to_rarer_kind(arguments, argument, kind, value);
 }
 
-__attribute__((always_inline)) static inline int convert(const Arguments* arguments, Argument* argument,
-                                                         int kind, JitopsValue* value) {
+static INLINE int convert(const Arguments* arguments, Argument* argument, int kind, JitopsValue* value) {
   int outcome = to_value(arguments, argument, kind, value);
   return outcome == WRONG_TYPE ? wrong_type(arguments, argument, kind) : outcome;
 }
@@ -143,8 +141,8 @@ static int to_list(const Arguments* arguments, Argument* list, int kind, JitopsV
   return value->span = &list->span, 0;
 }
 
-__attribute__((noinline)) static int to_rarer_kind(const Arguments* arguments, Argument* argument, int kind,
-                                                   JitopsValue* value) {
+NOINLINE static int to_rarer_kind(const Arguments* arguments, Argument* argument, int kind,
+                                  JitopsValue* value) {
   if (kind & JITOPS_KIND_OR_NONE) {
     value->given = argument->array.object == Py_None ? NULL : &argument->given;
     return value->given ? to_value(arguments, argument, kind & ~JITOPS_KIND_OR_NONE, &argument->given) : 0;
@@ -162,14 +160,20 @@ __attribute__((noinline)) static int to_rarer_kind(const Arguments* arguments, A
                                      : WRONG_TYPE;
 }
 
-int convert_arguments(const Binding* binding, Arguments* arguments, JitopsValue* values) {
-  const unsigned char* kinds = (const unsigned char*)binding->native->signature + 1;
-  Py_ssize_t count = binding->parameter_count;
-  int is_in_order = arguments->positional == count && !arguments->keywords;
-  if (!is_in_order && match_parameters(binding, arguments)) return -1;
-  for (Py_ssize_t i = 0; i < count; ++i)
-    if (convert(arguments, is_in_order ? &arguments->all[i] : arguments->by_position[i], kinds[i],
+NOINLINE static int convert_matched(const Binding* binding, Arguments* arguments, JitopsValue* values) {
+  if (match_parameters(binding, arguments)) return -1;
+  for (Py_ssize_t i = 0; i < binding->parameter_count; ++i)
+    if (convert(arguments, arguments->by_position[i], (unsigned char)binding->native->signature[i + 1],
                 &values[i]))
       return -1;
+  return 0;
+}
+
+int convert_arguments(const Binding* binding, Arguments* arguments, JitopsValue* values) {
+  if (arguments->positional != binding->parameter_count || arguments->keywords)
+    return convert_matched(binding, arguments, values);
+  Argument* argument = arguments->all;
+  for (const char* kind = binding->native->signature + 1; *kind; ++kind)
+    if (convert(arguments, argument++, (unsigned char)*kind, values++)) return -1;
   return 0;
 }

@@ -3,7 +3,6 @@
 
 #include "launcher.h"
 
-#define COLD __attribute__((cold, noinline))
 #define DTYPE_CAPSULE "jitops.dtype"  // a default's JitopsDType
 
 // An export's library on one device.

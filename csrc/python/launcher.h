@@ -9,6 +9,11 @@
 
 #define LIBRARY_CAPSULE "jitops.library"
 
+// These keep rare work out of the functions that every call runs.
+#define COLD __attribute__((cold, noinline))
+#define NOINLINE __attribute__((noinline))
+#define INLINE __attribute__((always_inline)) inline
+
 // Set once, by configure().
 extern struct Hooks {
   PyObject* error;              // jitops.Error

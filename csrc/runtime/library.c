@@ -169,23 +169,11 @@ int library_sees(const Library* library, const void* memory) {
 static const JitopsHost host = {find_kernel,    launch,   launch_packed, device_attribute,
                                 take_workspace, allocate, read_back};
 
-int library_run(Library* library, const JitopsExport* export, void* stream, int waits,
-                const JitopsValue* arguments, JitopsValue* result, Call* call) {
+static int run_on_gpu(const JitopsExport* export, int waits, const JitopsValue* arguments,
+                      JitopsValue* result, Call* call) {
+  const Library* library = call->library;
   const Device* device = &library->device;
   const Driver* driver = device->driver;
-  call->library = library;
-  call->blocks = NULL;
-  call->abi.host = &host;
-  call->abi.culprit = (JitopsCulprit){0};
-  call->abi.stream = stream;
-  call->abi.device = device->ordinal;
-  call->abi.multiprocessors = device->multiprocessors;
-  if (!driver) {
-    int status = export->invoke(&call->abi, arguments, result);
-    if (call->blocks) release_own_workspace(call);
-    return status;
-  }
-
   int previous, failure = driver->enter(device, &previous);
   if (failure)
     return launch_error(&call->abi, "cannot use device %d: %s", device->ordinal, driver->explain(failure));
@@ -198,5 +186,21 @@ int library_run(Library* library, const JitopsExport* export, void* stream, int 
   if (call->blocks) release_own_workspace(call);
   if (pending && status == JITOPS_OK) status = launch_error(&call->abi, "%s", pending);
   if (previous >= 0) driver->leave(previous);
+  return status;
+}
+
+int library_run(Library* library, const JitopsExport* export, void* stream, int waits,
+                const JitopsValue* arguments, JitopsValue* result, Call* call) {
+  const Device* device = &library->device;
+  call->library = library;
+  call->blocks = NULL;
+  call->abi.host = &host;
+  call->abi.culprit = (JitopsCulprit){0};
+  call->abi.stream = stream;
+  call->abi.device = device->ordinal;
+  call->abi.multiprocessors = device->multiprocessors;
+  if (device->driver) return run_on_gpu(export, waits, arguments, result, call);
+  int status = export->invoke(&call->abi, arguments, result);
+  if (call->blocks) release_own_workspace(call);
   return status;
 }

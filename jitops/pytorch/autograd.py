@@ -22,7 +22,7 @@ class Autograd:
         self._recorder = cache(lambda: self.function(self._forward))  # on first use, since it slows an import
 
     def implement(self, library: torch.library.Library, overload: Overload) -> None:
-        self._overload = overload
+        self._call_overload = self._signature.by_position(overload)
         if torch_private.below_autograd():
             library.impl(overload, self.kernel, "Autograd")
         elif self.is_possible:
@@ -42,12 +42,18 @@ class Autograd:
             setup_context and unpacking.with_keywords(self._signature, setup_context),
         )
 
-    def kernel(self, *positional: Any, **keywords: Any) -> Any:
+    def kernel(self, *arguments: Any, **keywords: Any) -> Any:
         signature = self._signature
-        arguments = signature.complete(positional, keywords)
-        tensors = [tensor for _, tensor in signature.named_tensors(arguments)]
-        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-            raise NotImplementedError(f"{signature.name} has no forward-mode derivative")
+        if len(arguments) < len(signature.names):
+            arguments = signature.complete(arguments, keywords)
+        tensors = [arguments[i] for i in signature.single_tensors if arguments[i] is not None]
+        in_lists = (
+            [item for i in signature.tensor_lists for item in arguments[i]] if signature.tensor_lists else ()
+        )
+        tensors += in_lists
+        for tensor in tensors:
+            if forward_ad.unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError(f"{signature.name} has no forward-mode derivative")
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return self._below_autograd(*arguments)
         if signature.mutated:
@@ -63,9 +69,7 @@ class Autograd:
             )
         if not self.is_possible:
             return self._below_autograd(*arguments)
-        return self._recorder().apply(
-            *arguments, *(item for i in signature.tensor_lists for item in arguments[i])
-        )
+        return self._recorder().apply(*arguments, *in_lists)
 
     def function(self, forward: Callable[..., Any]) -> type[torch.autograd.Function]:
         """With the op's backward. `forward` takes the context first, and must call setup_context."""
@@ -78,7 +82,7 @@ class Autograd:
 
     def _below_autograd(self, *arguments: Any) -> Any:
         with (torch_private.below_autograd() or torch.no_grad)():
-            return self._signature.call(self._overload, arguments)
+            return self._call_overload(*arguments)
 
     def _forward(self, context: Any, *arguments: Any) -> Any:
         arguments = arguments[: len(self._signature.names)]

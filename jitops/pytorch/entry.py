@@ -94,9 +94,8 @@ def compile_entry(
     names, kinds = signature.names, signature.kinds
     positional, keyword_only = names[: signature.positional_count], names[signature.positional_count :]
     results = [f"__result{index}" for index in range(signature.results_passed)]
-    single = [i for i in signature.tensors if not kinds[i].is_list]
-    required = [names[i] for i in single if not kinds[i].is_optional]
-    optional = [names[i] for i in single if kinds[i].is_optional]
+    required = [names[i] for i in signature.single_tensors if not kinds[i].is_optional]
+    optional = [names[i] for i in signature.single_tensors if kinds[i].is_optional]
     written = ["*" * kinds[i].is_list + names[i] for i in signature.mutated]
     traced = (
         f"_from_numpy({name})" if kind.has_numbers else name for name, kind in zip(names, kinds, strict=True)
@@ -162,7 +161,9 @@ def _mark_written(*tensors: torch.Tensor | None) -> None:
 
 def _dispatch(overload: Overload, signature: StubSignature, *arguments: Any) -> Any:
     checked = [
-        kind.checked(f"{signature.name}: {name}", value)
+        value
+        if type(value) is kind.item and not kind.is_list
+        else kind.checked(f"{signature.name}: {name}", value)
         for name, kind, value in zip(signature.names, signature.kinds, arguments, strict=True)
     ]
     for name, tensor in signature.named_tensors(checked, signature.mutated):

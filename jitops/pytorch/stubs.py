@@ -27,6 +27,7 @@ class StubSignature:
         hints = typing.get_type_hints(stub, include_extras=True)
         self.kinds = [self._kind_of(parameter, hints) for parameter in parameters]
         self.tensors = [i for i, kind in enumerate(self.kinds) if kind.has_tensors]
+        self.single_tensors = [i for i in self.tensors if not self.kinds[i].is_list]
         self.tensor_lists = [i for i in self.tensors if self.kinds[i].is_list]
 
         mutates = [mutates] if isinstance(mutates, str) else mutates
@@ -95,6 +96,12 @@ class StubSignature:
         """Calls the stub, or its op."""
         count = self.positional_count
         return function(*arguments[:count], **dict(zip(self.names[count:], arguments[count:], strict=True)))
+
+    def by_position(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The stub or its op, made to take `arguments` spread out."""
+        if self.positional_count == len(self.names):
+            return function
+        return lambda *arguments: self.call(function, arguments)
 
     def named_tensors(
         self, arguments: Sequence[Any], among: Sequence[int] | None = None
