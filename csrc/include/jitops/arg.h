@@ -45,4 +45,18 @@ struct arg : JitopsParameter {
   void set(decltype(nullptr)) { kind = JITOPS_KIND_NONE; }
 };
 
+namespace detail {
+
+// An export's args, which last as long as the library.
+template <int Count>
+struct Named {
+  template <class... Others>
+  Named(const arg& first, const Others&... others)
+      : parameters(new JitopsParameter[1 + sizeof...(Others)]{first, arg(others)...}) {
+    static_assert(1 + sizeof...(Others) == Count, "name each of the export's parameters, or none");
+  }
+  const JitopsParameter* parameters;
+};
+
+}  // namespace detail
 }  // namespace jitops

@@ -3,6 +3,8 @@
 
 #include <jitops/tensor.h>
 
+#include <initializer_list>
+
 struct CUstream_st;
 struct ihipStream_t;
 
@@ -52,9 +54,8 @@ inline MutTensor new_tensor(Shape shape, DType dtype) {
       call->host->allocate(call, shape.sizes, shape.ndim, {dtype.code, dtype.bits, dtype.lanes}, &view));
   return MutTensor(view);
 }
-template <int Dimensions>
-MutTensor new_tensor(const int64_t (&sizes)[Dimensions], DType dtype) {
-  return new_tensor(Shape{sizes, Dimensions}, dtype);
+inline MutTensor new_tensor(std::initializer_list<int64_t> sizes, DType dtype) {
+  return new_tensor(Shape{sizes.begin(), int(sizes.size())}, dtype);
 }
 
 // Waits for the work on the call's stream, then copies from the device. Python's other threads run meanwhile.

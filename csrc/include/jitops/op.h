@@ -74,6 +74,8 @@ Signature<Result, Parameters...> signature_of(Result (*)(Parameters...));
 
 template <auto Function>
 class Registration {
+  using Described = decltype(signature_of(Function));
+
  public:
   explicit Registration(const char* name)
       : entry_{name, Described::kinds, invoke, jitops_library()->exports} {
@@ -82,18 +84,12 @@ class Registration {
 
   const Registration& named(Nothing) const { return *this; }
 
-  template <int Count>
-  const Registration& named(const arg (&given)[Count]) const {
-    static_assert(Count == Described::count, "name each of the export's parameters, or none");
-    auto* parameters = new JitopsParameter[Count];  // these last as long as the library
-    for (int i = 0; i < Count; ++i) parameters[i] = given[i];
-    jitops_these_names = new JitopsNames{&entry_, parameters, jitops_these_names};
+  const Registration& named(Named<Described::count> given) const {
+    jitops_these_names = new JitopsNames{&entry_, given.parameters, jitops_these_names};
     return *this;
   }
 
  private:
-  using Described = decltype(signature_of(Function));
-
   static int invoke(JitopsCall* call, const JitopsValue* arguments, JitopsValue* result) {
     current_call() = call;
     try {
