@@ -117,7 +117,7 @@ class _Builder:
             found = lookup.for_build(self.cache, target.inputs, target.toolchain)
         except ToolchainError as error:
             found = None if self.misfits else next(lookup.for_call(target.inputs), None)
-            if not found or found.supplied != target.inputs.supplied:
+            if not found:
                 raise NoCompilerError(messages.not_built(target.recipe, str(error), self.misfits)) from None
         if found:
             self._settle(target, found)

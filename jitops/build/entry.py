@@ -36,21 +36,6 @@ class Entry(NamedTuple):
         """None for an entry of format 1."""
         return Footprint(**self.manifest["footprint"]) if self.manifest["format"] == FORMAT else None
 
-    @property
-    def supplied(self) -> dict[str, str]:
-        """The digest of each supplied code object. Most libraries have none."""
-        return dict(self.manifest.get("supplied", {}))
-
-    @property
-    def serial(self) -> int:
-        """Of the libraries that differ only in those objects, the last to be built has the highest."""
-        return int(self.manifest.get("serial", 0))
-
-    def runs_with(self, other: "Entry") -> bool:
-        """Whether both are for one kind of machine and GPU runtime."""
-        ours, theirs = self.manifest["toolchain"], other.manifest["toolchain"]
-        return all(ours[fact] == theirs[fact] for fact in ("machine", "runtime_major"))
-
     def verify(self) -> "Entry":
         """A library that is cut short would kill the process that maps it."""
         if hashlib.sha256(_read(self.library)).hexdigest() != self.manifest["library"]["sha256"]:

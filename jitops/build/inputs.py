@@ -145,12 +145,6 @@ class Inputs(Files):
         """Names all builds of this description, whatever their headers held."""
         return description_key(self.recipe.module, self.description)
 
-    @cached_property
-    def supplied(self) -> dict[str, str]:
-        """The digest of each supplied object, by its file's name."""
-        sources = [source for _, source in self.recipe.supplied or ()]
-        return {source.name: hashlib.sha256(source.text or b"").hexdigest() for source in sources}
-
     def _unit(self, unit: Source) -> File:
         is_text = unit.suffix not in BINARY_SUFFIXES
         limit = limits.TEXT_BYTES if is_text else limits.OBJECT_BYTES

@@ -1,7 +1,6 @@
 """Where things are in a cache.
 
 <cache>/<arch>/<key>/<toolchain digest>-<suffix>/                 an entry; a key is <module>-<digest>
-<cache>/<arch>/<key>/<toolchain digest>-<suffix>-<serial>/        one with supplied objects
 <cache>/<arch>/index/<module>-<description digest>/<digest>.json  a record of the index
 <cache>/<arch>/.jitops/commits/<commit>/<key>+<entry name>        the commit uses that entry
 <cache>/<arch>/.jitops/{locks,logs,private}/

@@ -14,11 +14,6 @@ from jitops.build.toolchains import Toolchain
 
 def for_call(inputs: Inputs) -> Iterator[Entry]:
     """The entries that a call may load, best first."""
-    if inputs.recipe.supplied is not None:
-        # A call cannot build these again, so any compiler's will do.
-        found = (each for cache in all_caches() for each in in_cache(cache, inputs, None))
-        yield from sorted(found, key=lambda each: -each.serial)
-        return
     for cache in settings.prebuilt_dirs():
         yield from in_cache(cache, inputs, None)
     own = settings.cache_dir_or_none()
@@ -29,15 +24,7 @@ def for_call(inputs: Inputs) -> Iterator[Entry]:
 def for_build(cache: str, inputs: Inputs, toolchain: Toolchain) -> Entry | None:
     """The entry that makes a build needless."""
     # Not in the prebuilt caches: what `jitops build` leaves must be whole, to be copied elsewhere.
-    found = in_cache(cache, inputs, toolchain)
-    if inputs.recipe.supplied is None:
-        return next(found, None)
-    # Calls must end up on this build's objects, though others have been supplied since it was last run.
-    newest = max(found, key=lambda each: each.serial, default=None)
-    if not newest or newest.supplied != inputs.supplied:
-        return None
-    rivals = (each for each in for_call(inputs) if each.serial > newest.serial and each.runs_with(newest))
-    return newest if all(rival.supplied == inputs.supplied for rival in rivals) else None
+    return next(in_cache(cache, inputs, toolchain), None)
 
 
 def all_caches() -> list[str]:

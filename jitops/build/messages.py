@@ -19,8 +19,6 @@ def say(text: str) -> None:
 
 def build_command(recipe: Recipe) -> str:
     shipped = (recipe.declared_in or "").startswith(os.path.join(paths.PACKAGE, ""))
-    if recipe.supplied is not None:
-        return shlex.join(["jitops", "build", "--arch", recipe.arch, "--aiter-asm", "DIR"])
     target = recipe.module if shipped else recipe.declared_in or "FILE.py"
     return shlex.join(["jitops", "build", target, "--arch", recipe.arch])
 

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from jitops.base import forking
-from jitops.build import entry, footprint, index, layout, lookup, sharing
+from jitops.build import entry, footprint, index, layout, sharing
 from jitops.build.entry import Entry
 from jitops.build.footprint import Footprint
 from jitops.build.inputs import Inputs, digest_of
@@ -52,11 +52,6 @@ def publish(cache: str, inputs: Inputs, toolchain: Toolchain, found: Footprint, 
         "declared_in": recipe.declared_in,
     }
     name = f"{toolchain.digest}-{digest_of([found.absent, found.surroundings])[:16]}"
-    if recipe.supplied:
-        # Later than every other, even one from a machine whose clock is ahead.
-        serial = max([time.time_ns(), *(other.serial + 1 for other in lookup.for_call(inputs))])
-        facts |= {"supplied": inputs.supplied, "serial": serial}
-        name += f"-{serial:x}"
     destination = os.path.join(
         cache, recipe.arch, footprint.key_of(inputs, found.headers, found.others), name
     )

@@ -49,9 +49,6 @@ class Recipe(NamedTuple):
     flags: tuple[str, ...]
     link_flags: tuple[str, ...]
     declared_in: str | None
-    # For a module that takes them, ready code objects that only `jitops build` is given. They are not among
-    # the inputs, so that a call can find the library without them.
-    supplied: tuple[tuple[str, Source], ...] | None = None
 
     @property
     def backend(self) -> str:

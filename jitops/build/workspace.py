@@ -39,7 +39,6 @@ class Workspace:
         defines = "".join(f"#define {name} {value}\n" for name, value in recipe.defines)
         (directory / commands.DEFINES_HEADER).write_bytes(defines.encode(errors="surrogateescape"))
         named = [*((None, source) for source in recipe.sources), *recipe.code_objects]
-        named += recipe.supplied or ()
         self.units = [self._stage(index, name, source) for index, (name, source) in enumerate(named)]
         self.steps = self._plan()
         self._by_output = {step.output: step for step in self.steps}

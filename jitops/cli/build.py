@@ -1,6 +1,8 @@
 """jitops build"""
 
 import argparse
+import contextlib
+import itertools
 import os
 import time
 
@@ -11,14 +13,19 @@ from jitops.build import builder, messages
 from jitops.build.entry import Entry
 from jitops.build.recipe import Recipe
 from jitops.cli import registry
-from jitops.families.attention.aiter import catalogue, folder
+from jitops.families.attention.aiter import catalogue, folder, store
 from jitops.loader import variants
+from jitops.loader.declaration import Declaration
 
 
-def _aiter_recipes(hsa: str, archs: list[str]) -> list[Recipe]:
+class _AiterFailed(Exception):
+    """Its libraries were not built, so calls must stay with the objects that they had."""
+
+
+def _aiter_images(hsa: str, archs: list[str]) -> dict[str, dict[str, bytes]]:
     if not (served := [arch for arch in archs if arch in catalogue.ARCHS]):
         raise ValueError(f"--aiter-asm is for {' and '.join(catalogue.ARCHS)}, not {', '.join(archs)}")
-    return [recipe for arch in served for recipe in folder.recipes(os.path.expanduser(hsa), arch)]
+    return {arch: folder.read(os.path.expanduser(hsa), arch) for arch in served}
 
 
 def _fault(target: builder.Target) -> tuple[object, ...]:
@@ -30,32 +37,46 @@ def _fault(target: builder.Target) -> tuple[object, ...]:
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.modules and not arguments.all and arguments.aiter_asm is None:
         raise ValueError("name the modules or files to build, or pass --all")
-    started = time.monotonic()
     archs = devices.expand_archs(arguments.arch)
+    images = {} if arguments.aiter_asm is None else _aiter_images(arguments.aiter_asm, archs)
     problems: list[str] = []
-    everything = registry.installed(problems) if arguments.all else []
-    recipes = [] if arguments.aiter_asm is None else _aiter_recipes(arguments.aiter_asm, archs)
-    declarations = dict.fromkeys([*everything, *registry.named(arguments.modules)])
+    with contextlib.suppress(_AiterFailed), contextlib.ExitStack() as stored:
+        for arch, of_arch in images.items():
+            stored.enter_context(store.storing(arch, of_arch))
+        declarations = [bundle.module._declaration for arch in images for bundle in catalogue.bundles(arch)]
+        declarations += [
+            *(registry.installed(problems) if arguments.all else []),
+            *registry.named(arguments.modules),
+        ]
+        failed = _build(_recipes(declarations, archs, arguments.all), arguments.jobs)
+        if any(target.recipe.module in (catalogue.FORWARD, catalogue.BACKWARD) for target in failed):
+            raise _AiterFailed
+    return 1 if failed or problems else 0
+
+
+def _recipes(declarations: list[Declaration], archs: list[str], is_all: bool) -> list[Recipe]:
+    declarations = list(dict.fromkeys(declarations))
     # A module may have parts for some archs only, such as attention's for Hopper.
     supported = {(d.name, arch) for d in declarations for arch in archs if d.supports(arch)}
     limits.check_library_count(
         sum(variants.count(d.variants) for d in declarations for arch in archs if d.supports(arch))
     )
-    for declaration in declarations:
-        if declaration.takes_supplied_objects:
-            if arguments.aiter_asm is None:
-                raise ValueError(f"{declaration.name} embeds AITER's assembly: pass --aiter-asm DIR")
-            continue
-        for arch in archs:
-            # A named module that supports none of the archs is an error, which recipe() raises.
-            required = not (arguments.all or any((declaration.name, other) in supported for other in archs))
-            if declaration.supports(arch) or required:
-                recipes += [declaration.recipe(variant, arch) for variant in declaration.variants]
-            elif (declaration.name, arch) not in supported:
-                messages.say(f"skipping {declaration.name}, which does not support {arch}")
-
+    recipes = []
+    for declaration, arch in itertools.product(declarations, archs):
+        # A named module that supports none of the archs is an error, which recipe() raises.
+        required = not (is_all or any((declaration.name, other) in supported for other in archs))
+        if declaration.supports(arch) or required:
+            catalogue.require_objects(declaration.name, arch)
+            recipes += [declaration.recipe(variant, arch) for variant in declaration.variants]
+        elif (declaration.name, arch) not in supported:
+            messages.say(f"skipping {declaration.name}, which does not support {arch}")
     # Files that import one helper each declare its modules anew.
-    recipes = list(dict.fromkeys(recipes))
+    return list(dict.fromkeys(recipes))
+
+
+def _build(recipes: list[Recipe], jobs: int | None) -> list[builder.Target]:
+    """Returns those that failed."""
+    started = time.monotonic()
     finished: list[builder.Target] = []
 
     def report(target: builder.Target) -> None:
@@ -67,11 +88,11 @@ def run(arguments: argparse.Namespace) -> int:
             elapsed = time.monotonic() - started
             print(f"[{len(finished)}/{len(recipes)}] {verb} {target.recipe} ({elapsed:.1f} s)", flush=True)
 
-    targets = builder.build(recipes, jobs=arguments.jobs, on_done=report)
+    targets = builder.build(recipes, jobs=jobs, on_done=report)
     failed = [target for target in targets if not isinstance(target.outcome, Entry)]
     for target in {_fault(target): target for target in failed}.values():
         messages.say(f"error: {target.outcome}")
     built = sum(target.attempts > 0 for target in targets if isinstance(target.outcome, Entry))
     cached = len(targets) - len(failed) - built
     print(f"{built} built, {cached} up to date, {len(failed)} failed, in {settings.cache_dir()}")
-    return 1 if failed or problems else 0
+    return failed

@@ -14,6 +14,7 @@ from jitops.base import settings
 from jitops.build import commits, index, inventory, layout, messages, publish, scratch
 from jitops.cli import registry, tables
 from jitops.cli.freshness import Freshness
+from jitops.families.attention.aiter import catalogue, store
 
 _DAY = 86400
 
@@ -54,7 +55,10 @@ def run(arguments: argparse.Namespace) -> int:
             _unlink(commits.record_path(item.directory, commit))
         partial = arguments.stale or arguments.older_than is not None or arguments.commit is not None
         for arch in archs:
-            _tidy_index(cache, arch)
+            left = list(inventory.items(cache, [arch]))
+            _tidy_index(cache, arch, left)
+            if not any(item.module in (catalogue.FORWARD, catalogue.BACKWARD) for item in left):
+                store.remove_all(cache, arch)
             _tidy(cache, arch, names, with_logs=not partial)
         _remove_abandoned_scratch()
 
@@ -87,13 +91,12 @@ def _remove(item: inventory.Item) -> bool:
     return True
 
 
-def _tidy_index(cache: str, arch: str) -> None:
+def _tidy_index(cache: str, arch: str, left: list[inventory.Item]) -> None:
     """Removes the records that lead to no entry. A build that loses its record is only repeated."""
     top = layout.index(cache, arch)
-    # Listed first, so that a record which appears meanwhile stays.
     folders = [os.path.join(top, key) for key in inventory.subdirectories(top) if layout.KEY.fullmatch(key)]
     records = [os.path.join(folder, name) for folder in folders for name in layout.names_in(folder)]
-    needed = {index.record_of(item.entry) for item in inventory.items(cache, [arch]) if item.entry}
+    needed = {index.record_of(item.entry) for item in left if item.entry}
     for path in records:
         if layout.RECORD.fullmatch(os.path.basename(path)) and path not in needed and index.is_known(path):
             _unlink(path)

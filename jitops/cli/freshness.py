@@ -9,8 +9,7 @@ from typing import Any
 from jitops.base import archs, settings
 from jitops.base.errors import Error
 from jitops.build import inputs, layout, lookup
-from jitops.build.entry import DamagedEntry, Entry, ForeignEntry
-from jitops.build.entry import read as read_entry
+from jitops.build.entry import Entry
 from jitops.build.footprint import Footprint
 from jitops.build.inputs import Files, Inputs
 from jitops.build.recipe import Variant
@@ -32,7 +31,7 @@ class Freshness:
 
     def is_current(self, entry: Entry) -> bool:
         manifest = entry.manifest
-        if self.toolchain_change(entry) or _is_superseded(entry):
+        if self.toolchain_change(entry):
             return False
         variant = tuple(manifest["variant"].items())
         for today in self._declared(manifest["module"], manifest["arch"], variant):
@@ -84,7 +83,7 @@ class Freshness:
         return list(dict.fromkeys(found + self.toolchain_change(entry)))
 
     def _required_toolchain(self, entry: Entry) -> Toolchain | None:
-        if entry.supplied or layout.split(entry.directory)[0] in settings.prebuilt_dirs():
+        if layout.split(entry.directory)[0] in settings.prebuilt_dirs():
             return None
         return self._toolchain(archs.backend_of(entry.manifest["arch"]))
 
@@ -100,17 +99,6 @@ class Freshness:
                 with contextlib.suppress(Error):
                     found.append(Inputs(declaration.recipe(variant, arch)))
         return found
-
-
-def _is_superseded(old: Entry) -> bool:
-    """Whether its own cache has a sound library of the same sources with objects that were supplied later."""
-    parent = os.path.dirname(old.directory)
-    for name in filter(layout.ENTRY_NAME.fullmatch, layout.names_in(parent) if old.supplied else ()):
-        with contextlib.suppress(DamagedEntry, ForeignEntry, OSError):
-            new = read_entry(os.path.join(parent, name))
-            if new.serial > old.serial and new.runs_with(old) and new.verify():
-                return True
-    return False
 
 
 def _differences(kind: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -10,6 +10,7 @@ from jitops.build.inputs import digest_of
 from jitops.build.recipe import describe_variant
 from jitops.cli import registry, tables
 from jitops.cli.freshness import Freshness
+from jitops.families.attention.aiter import catalogue
 
 
 def _record(item: inventory.Item, freshness: Freshness) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def _record(item: inventory.Item, freshness: Freshness) -> dict[str, Any]:
         "built": manifest and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(manifest["built"])),
         "current": item.entry is not None and freshness.is_current(item.entry),
         # Only where there are some, so that other records stay as they were.
-        **({"objects": item.entry.supplied} if item.entry and item.entry.supplied else {}),
+        **({"objects": objects} if manifest and (objects := catalogue.objects_in(manifest)) else {}),
     }
 
 

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from jitops import devices
 from jitops.base import limits
 from jitops.base.errors import Error
-from jitops.build import inventory, lookup, messages
+from jitops.build import inventory, lookup
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
 from jitops.build.recipe import Recipe, Variant
 from jitops.cli import registry
 from jitops.cli.freshness import Freshness
+from jitops.families.attention.aiter import catalogue
 from jitops.loader import variants
 from jitops.loader.declaration import Declaration
 
@@ -32,6 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
             # A module may have parts for some archs only, so no one part can say what the whole supports.
             if not (parts := [declaration for declaration in declarations if declaration.supports(arch)]):
                 raise Error(f"{argument} does not support {arch}: pass its arch with --arch")
+            catalogue.require_objects(argument, arch)
             for declaration in parts:
                 for variant in _worth_explaining(declaration, entries):
                     _explain(declaration.recipe(variant, arch), entries, freshness)
@@ -67,11 +69,10 @@ def _explain(recipe: Recipe, entries: list[Entry], freshness: Freshness) -> None
     earlier = [
         e for e in entries if (e.manifest["module"], e.manifest["arch"], e.manifest["variant"]) == wanted
     ]
-    needs = None if recipe.supplied is None else f"needs `{messages.build_command(recipe)}`"
     if not earlier:
-        print(f"{recipe}: {needs or 'will build'}, because no cache has an earlier build")
+        print(f"{recipe}: will build, because no cache has an earlier build")
         return
-    print(f"{recipe}: {needs or 'will rebuild'}, because")
+    print(f"{recipe}: will rebuild, because")
     changes = min((freshness.changes(entry, today) for entry in earlier), key=len)
     for change in changes or ["its cache entry is damaged, or is for another kind of machine"]:
         print(f"  {change}")

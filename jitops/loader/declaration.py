@@ -129,8 +129,6 @@ def _variants(given: Variants) -> Sequence[Variant]:
 
 
 class Declaration:
-    takes_supplied_objects = False
-
     def __init__(
         self,
         name: str,
@@ -202,5 +200,4 @@ class Declaration:
             flags=chosen(self.flags),
             link_flags=chosen(self.link_flags),
             declared_in=self.declared_in,
-            supplied=() if self.takes_supplied_objects else None,
         )

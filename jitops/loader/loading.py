@@ -81,8 +81,6 @@ def _load_cached(recipe: Recipe, device: devices.Device, misfits: list[str]) -> 
 
 
 def _require_permission_to_build(recipe: Recipe, misfits: list[str]) -> None:
-    if recipe.supplied is not None:
-        raise NotBuiltError(messages.not_built(recipe, "a call lacks its code objects", misfits))
     if settings.no_build():
         raise NotBuiltError(messages.not_built(recipe, "JITOPS_NO_BUILD is set", misfits))
 

@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import os
 import random
 import shutil
 import sys
 
 import pytest
 
-from jitops import BuildError, NotBuiltError, devices
+from jitops import BuildError, devices
 from jitops.base import paths
 from jitops.build import inputs, toolchains
 from jitops.families.attention.aiter import catalogue, folder, layouts
@@ -94,8 +93,6 @@ def test_objects_are_embedded_recorded_and_listed(built, hsa):
     for record in records:
         with open(record["path"], "rb") as stream:
             library = stream.read()
-        with open(os.path.join(os.path.dirname(record["path"]), "manifest.json")) as text:
-            assert json.load(text)["supplied"] == record["objects"]
         assert record["current"]
         for name, digest in record["objects"].items():
             assert sha256(hsa / ARCH / name) == digest
@@ -108,11 +105,11 @@ def test_objects_are_embedded_recorded_and_listed(built, hsa):
 
 def test_gfx942_takes_both_chips_objects(tmp_path):
     hsa = aiter_folder.make(tmp_path, "gfx942")
-    names = [source.name for _, source in folder.recipes(str(hsa), "gfx942")[0].supplied]
+    names = folder.read(str(hsa), "gfx942")
     assert [sum(f"/{chip}/" in name for name in names) for chip in ("MI300", "MI308")] == [8, 8]
     shutil.rmtree(hsa / "gfx942/fmha_v3_fwd/MI308")
     with pytest.raises(BuildError, match=r"fmha_fwd_hd128_bf16_rtneE for gfx942 .* cannot read .*MI308"):
-        folder.recipes(str(hsa), "gfx942")
+        folder.read(str(hsa), "gfx942")
 
 
 def test_a_call_needs_no_folder_setting_or_compiler(built, tmp_path):
@@ -144,41 +141,32 @@ def test_attention_takes_it_for_the_calls_that_it_covers(built):
 def test_a_miss_reads_no_source_and_builds_nothing(project, monkeypatch, capfd):
     declaration = catalogue.bundles(ARCH)[0].module._declaration
     recipe = declaration.recipe(declaration.variants[0], ARCH)
-    with pytest.raises(NotBuiltError, match="jitops build --arch gfx950 --aiter-asm DIR"):
-        loading.load(recipe, devices.Device(ARCH))
     monkeypatch.delattr(inputs, "read")
     assert loading.load_if_cached(recipe, devices.Device(ARCH)) is None
     assert not project.cache.exists() and capfd.readouterr() == ("", "")
 
 
-def test_other_host_sources_never_use_it(built):
+@pytest.mark.slow
+def test_other_host_sources_are_built_from_the_copies(built):
     csrc = give_own_jitops(built)
     assert found_by_a_call(built)
     with open(csrc / "ops/attention/aiter/pieces.h", "a") as header:
         header.write("// another version\n")
     assert found_by_a_call(built) == ""
     why = built.cli("why", catalogue.FORWARD, "--arch", ARCH).stdout
-    assert "--aiter-asm" in why and "pieces.h changed" in why
+    assert "pieces.h changed" in why
+    assert "1 built" in built.cli("build", catalogue.FORWARD, "--arch", ARCH).stdout
     assert "Removed 3 entries" in built.cli("clean", "--stale").stdout
+    assert found_by_a_call(built)
 
 
-def test_cleaning_keeps_what_a_call_can_use(built, tmp_path):
-    # A compiler upgrade makes other entries stale, but a call cannot build these again.
-    real = toolchains.find("hip")
-    script = tmp_path / "rocm/llvm/bin/clang++"
-    script.parent.mkdir(parents=True)
-    script.write_text("#!/bin/sh\necho clang version 99.0.0\n")
-    script.chmod(0o755)
-    for name in ("include", "lib"):
-        (tmp_path / "rocm" / name).symlink_to(os.path.join(real.root, name))
-    upgraded = {"ROCM_PATH": tmp_path / "rocm"}
-    assert "99.0.0" in built.cli("doctor", env=upgraded, succeeds=None).stdout
-    assert found_by_a_call(built, env=upgraded)
-    for env in ({}, upgraded, NO_COMPILER):
+def test_the_copies_go_with_the_last_library(built):
+    for env in ({}, NO_COMPILER):
         assert "Removed 0 entries" in built.cli("clean", "--stale", env=env).stdout
     assert "Removed 1 entry" in built.cli("clean", catalogue.FORWARD).stdout
     assert found_by_a_call(built) == ""
     assert "Removed 2 entries" in built.cli("clean", "--arch", ARCH).stdout
+    assert list(built.cache.iterdir()) == []
 
 
 @pytest.mark.slow
@@ -190,6 +178,7 @@ def test_the_last_build_wins(built, hsa, original, first_build, tmp_path):
     aiter_folder.assemble(hsa / ARCH / FIRST.path, ARCH, FIRST, revision=1)
     old, new = (sha256(root / ARCH / FIRST.path) for root in (original, hsa))
     assert "is not built" in build(built, hsa, env=NO_COMPILER, succeeds=False).stderr
+    assert in_use() == old
     assert "1 built, 2 up to date" in build(built, hsa).stdout
     assert in_use() == in_use(env={"JITOPS_PREBUILT": first_build}) == new != old
     assert {r["objects"][FIRST.path]: r["current"] for r in forward_records(built)} == {old: False, new: True}
@@ -201,14 +190,8 @@ def test_the_last_build_wins(built, hsa, original, first_build, tmp_path):
     shutil.rmtree(built.cache)
     shutil.copytree(first_build, built.cache)
     assert in_use(env=newer) == new
-    assert "1 built, 2 up to date" in build(built, original, env=newer).stdout
+    assert "0 built, 3 up to date" in build(built, original, env=newer).stdout
     assert in_use(env=newer) == old
-
-    # A damaged library supersedes nothing.
-    os.truncate(damaged := found_by_a_call(built), 100)
-    assert found_by_a_call(built, warnings="ignore") not in ("", damaged)
-    [sound] = first_build.glob(f"*/{catalogue.FORWARD}-*/*")
-    assert sound.name not in (built.cli("clean", "--stale", "--dry-run").stdout)
 
 
 def edited(name, *replacements):
@@ -238,13 +221,13 @@ def test_an_unknown_object_is_refused(hsa, changes, reason):
     path = hsa / ARCH / FIRST.path
     aiter_folder.assemble(path, wanted=FIRST, **{"arch": ARCH, **changes})
     with pytest.raises(BuildError) as caught:
-        folder.recipes(str(hsa), ARCH)
+        folder.read(str(hsa), ARCH)
     assert all(part in str(caught.value) for part in (reason, str(path), FIRST.symbol, ARCH))
 
 
 def test_a_pointer_may_be_listed_in_halves(hsa):
     aiter_folder.assemble(hsa / ARCH / FIRST.path, ARCH, FIRST, **edited("Q", ("Q", 16, 4), ("pad", 20, 4)))
-    assert len(folder.recipes(str(hsa), ARCH)) == 3
+    assert len(folder.read(str(hsa), ARCH)) == 16
 
 
 def test_garbled_metadata_gives_a_reason_and_no_exception(original):

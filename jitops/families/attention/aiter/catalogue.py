@@ -1,10 +1,12 @@
 """Which of AITER's code objects are embedded, how each is launched, and the modules that hold them."""
 
 import itertools
+from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitops.base.paths import CSRC
+from jitops.families.attention.aiter import store
 from jitops.loader.module import Module
 
 ARCHS = ("gfx942", "gfx950")
@@ -86,14 +88,18 @@ def _backward_objects(arch: str, dtype: str) -> list[CodeObject]:
 
 
 @cache
-def bundle(name: str, arch: str, dtype: str) -> Bundle:
+def bundle(name: str, arch: str, dtype: str, folder: str) -> Bundle:
     is_forward = name == FORWARD
     direction, shared = "forward" if is_forward else "backward", f"{CSRC}/ops/attention"
     objects = _forward_objects(arch) if is_forward else _backward_objects(arch, dtype)
     module = Module(
         name,
         sources=[f"{shared}/{direction}.cpp", f"{shared}/aiter/launch_{direction}.cpp"],
-        code_objects=[f"{shared}/padding.cu", ("glue", f"{shared}/aiter/{direction}_glue.cu")],
+        code_objects=[
+            f"{shared}/padding.cu",
+            ("glue", f"{shared}/aiter/{direction}_glue.cu"),
+            *((found.name, f"{folder}/{found.path}") for found in objects),
+        ],
         defines={
             "HEAD_QK": 192 if is_forward else 128,
             "HEAD_V": 128,
@@ -102,10 +108,27 @@ def bundle(name: str, arch: str, dtype: str) -> Bundle:
         archs=[arch],
         variants={"KERNELS": [KIND], "DTYPE": [dtype]},
     )
-    module._declaration.takes_supplied_objects = True
     return Bundle(module, tuple(objects))
 
 
 def bundles(arch: str) -> list[Bundle]:
+    """With the objects that `jitops build --aiter-asm` stored last. Without any, they cannot be built."""
+    folder = store.newest(arch) or "/the folder of --aiter-asm"
     wanted = ((FORWARD, "bfloat16"), (BACKWARD, "bfloat16"), (BACKWARD, "float16"))
-    return [bundle(name, arch, dtype) for name, dtype in wanted]
+    return [bundle(name, arch, dtype, folder) for name, dtype in wanted]
+
+
+def require_objects(name: str, arch: str) -> None:
+    if name in (FORWARD, BACKWARD) and arch in ARCHS and not store.newest(arch):
+        raise ValueError(f"{name} embeds AITER's assembly: pass --aiter-asm DIR to `jitops build`")
+
+
+def objects_in(manifest: Mapping[str, Any]) -> dict[str, str]:
+    """The SHA-256 of each of AITER's files in a cache entry. Most entries have none."""
+    if "supplied" in manifest:  # format 1
+        return dict(manifest["supplied"])
+    if manifest["module"] not in (FORWARD, BACKWARD) or manifest["arch"] not in ARCHS:
+        return {}
+    paths = {found.name: found.path for each in bundles(manifest["arch"]) for found in each.objects}
+    embedded = (text.split("=", 1) for text in manifest["inputs"]["code objects"])
+    return {paths[name]: manifest["inputs"]["files"][label] for name, label in embedded if name in paths}

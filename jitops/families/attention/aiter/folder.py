@@ -7,9 +7,8 @@ import os
 from jitops.base.errors import BuildError
 from jitops.build import embedding, messages
 from jitops.build.inputs import digest_of
-from jitops.build.recipe import Recipe, Source
 from jitops.families.attention.aiter import catalogue, layouts
-from jitops.families.attention.aiter.catalogue import Bundle, CodeObject
+from jitops.families.attention.aiter.catalogue import CodeObject
 
 # Each family's table of objects, and its column for their tile size.
 TABLES = {"fwd": ("fmha_fwd.csv", "ts_qo"), "bwd": ("fmha_bwd_dqdkdv.csv", "ts")}
@@ -20,15 +19,14 @@ _CHECKED_DIGESTS = {
 }
 
 
-def recipes(folder: str, arch: str) -> list[Recipe]:
-    """The libraries for an arch, with their objects read and checked."""
+def read(folder: str, arch: str) -> dict[str, bytes]:
+    """An arch's objects by their paths, each checked."""
     root = os.path.join(folder, arch)
     if not os.path.isdir(root):
         raise ValueError(f"--aiter-asm takes AITER's hsa folder, and there is no folder {root}")
-    found = [_recipe(bundle, root, arch) for bundle in catalogue.bundles(arch)]
-    digests = [
-        hashlib.sha256(source.text or b"").hexdigest() for r in found for _, source in r.supplied or ()
-    ]
+    objects = (wanted for bundle in catalogue.bundles(arch) for wanted in bundle.objects)
+    found = {wanted.path: _checked_image(wanted, root, arch) for wanted in objects}
+    digests = [hashlib.sha256(image).hexdigest() for image in found.values()]
     if digest_of(digests)[:32] != _CHECKED_DIGESTS[arch]:
         messages.say(
             f"the {arch} objects differ from those of AITER {catalogue.CHECKED_COMMIT[:10]}, which jitops "
@@ -37,28 +35,24 @@ def recipes(folder: str, arch: str) -> list[Recipe]:
     return found
 
 
-def _recipe(bundle: Bundle, root: str, arch: str) -> Recipe:
-    supplied = []
-    for wanted in bundle.objects:
-        path = os.path.join(root, wanted.path)
-        try:
-            with open(path, "rb") as stream:
-                image = stream.read()
-            problem = (
-                embedding.image_problem(image, arch)
-                or layouts.problem(image, wanted)
-                or _table_problem(root, wanted)
-            )
-        except OSError as error:
-            problem = f"cannot read {error.filename}: {error.strerror}"
-        if problem:
-            raise BuildError(
-                f"cannot embed {wanted.symbol} for {arch} from {path}: {problem}. "
-                f"AITER's commit {catalogue.CHECKED_COMMIT[:10]} is known to fit."
-            )
-        supplied.append((wanted.name, Source(None, wanted.path, image)))
-    declaration = bundle.module._declaration
-    return declaration.recipe(declaration.variants[0], arch)._replace(supplied=tuple(supplied))
+def _checked_image(wanted: CodeObject, root: str, arch: str) -> bytes:
+    path = os.path.join(root, wanted.path)
+    try:
+        with open(path, "rb") as stream:
+            image = stream.read()
+        problem = (
+            embedding.image_problem(image, arch)
+            or layouts.problem(image, wanted)
+            or _table_problem(root, wanted)
+        )
+    except OSError as error:
+        problem = f"cannot read {error.filename}: {error.strerror}"
+    if problem:
+        raise BuildError(
+            f"cannot embed {wanted.symbol} for {arch} from {path}: {problem}. "
+            f"AITER's commit {catalogue.CHECKED_COMMIT[:10]} is known to fit."
+        )
+    return image
 
 
 def _table_problem(root: str, wanted: CodeObject) -> str | None:
