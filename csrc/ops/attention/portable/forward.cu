@@ -12,7 +12,7 @@ class RunningSoftmax {
   }
 
   // Turns scores into weights, and keeps `out`, the weighted sum so far, on the same scale.
-  JITOPS_DEVICE void weigh(ScoreTile<T>& tile, Tile<T, kHeadV>& out) {
+  JITOPS_DEVICE void weigh(ScoreTile<T>& tile, ResultTile<T, kHeadV>& out) {
     PerRow<T> highest;
     tile.each([&](float x, int r, int c) { highest[r] = c == 0 ? x : fmaxf(highest[r], x); });
     bool unsettled = false;
@@ -26,7 +26,7 @@ class RunningSoftmax {
   }
 
   // Completes `out`, and returns the rows' log-sum-exp.
-  JITOPS_DEVICE PerRow<T> finish(Tile<T, kHeadV>& out) const {
+  JITOPS_DEVICE PerRow<T> finish(ResultTile<T, kHeadV>& out) const {
     PerRow<T> factor, lse;
     repeat<kLaneRows>([&](int r) {
       const float sum = across_row(sum_[r], jitops::Sum());
@@ -40,7 +40,7 @@ class RunningSoftmax {
  private:
   static constexpr int kLaneRows = ScoreTile<T>::kLaneRows;
 
-  JITOPS_DEVICE void follow(const PerRow<T>& highest, Tile<T, kHeadV>& out) {
+  JITOPS_DEVICE void follow(const PerRow<T>& highest, ResultTile<T, kHeadV>& out) {
     PerRow<T> factor;
     repeat<kLaneRows>([&](int r) {
       factor[r] = peaks_[r].follow(across_row(highest[r], jitops::Max()), scoring_.unit());
@@ -71,12 +71,12 @@ JITOPS_DEVICE void forward(const ForwardParams& p, const Grid& grid) {
   Stream<T> stream;
   stream.open(keys, at.key_rows(p.k, key_head, p.head_qk), at.key_rows(p.v, key_head, p.head_v));
 
-  const Held<T, kHeadQK> q(at.query_rows(p.q, at.head, p.head_qk).from_row(at.team_row), T::kHeldQKAt);
+  const HeldRows<T, kHeadQK> q(at.query_rows(p.q, at.head, p.head_qk).from_row(at.team_row), {T::kHeldQKAt});
   const Scoring<T> scoring(p, p.extras, at, at.head);
   RunningSoftmax<T> softmax(scoring);
-  Tile<T, kHeadV> out{};
+  ResultTile<T, kHeadV> out{};
   for (int key = keys.begin; key < keys.end; key += T::kStep) {
-    const Step step = stream.next();
+    const Step<T> step = stream.next();
     if (at.team_skips(key)) continue;
 
     ScoreTile<T> tile = dot_rows(q, step.qk);
@@ -88,7 +88,7 @@ JITOPS_DEVICE void forward(const ForwardParams& p, const Grid& grid) {
   }
 
   const PerRow<T> lse = softmax.finish(out);
-  write_rows<T, kHeadV>(at.query_rows(p.out, at.head, p.head_v).from_row(at.team_row), out);
+  write_result<T>(at.query_rows(p.out, at.head, p.head_v).from_row(at.team_row), out);
   if (!p.lse.data || lane_in_row() != 0) return;
   const Matrix<float> lse_rows = at.query_rows(p.lse, at.head).from_row(at.team_row);
   repeat<ScoreTile<T>::kLaneRows>([&](int r) {

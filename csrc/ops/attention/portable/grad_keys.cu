@@ -5,7 +5,7 @@
 namespace attention::portable {
 
 template <class T>
-JITOPS_DEVICE bool has_huge_rows(const Step& step) {
+JITOPS_DEVICE bool has_huge_rows(const Step<T>& step) {
   bool found = false;
   repeat<(T::kStep + kTeamSize - 1) / kTeamSize>([&](int i) {
     found |= needs_lse(step.totals[(i * kTeamSize + threadIdx.x % kTeamSize) % T::kStep].offset);
@@ -16,10 +16,10 @@ JITOPS_DEVICE bool has_huge_rows(const Step& step) {
 template <class T, bool OfKeys, bool OfValues>
 JITOPS_DEVICE void sum_gradients(const BackwardParams& p, const Place<T>& at) {
   const int key_head = at.head / (p.grad_heads / p.key_heads);
-  const Held<T, kHeadQK> k(at.key_rows(p.k, key_head, p.head_qk).from_row(at.team_row), T::kHeldQKAt);
-  const Held<T, kHeadV> v(at.key_rows(p.v, key_head, p.head_v).from_row(at.team_row), T::kHeldVAt);
-  Tile<T, kHeadQK> grad_k{};
-  Tile<T, kHeadV> grad_v{};
+  const HeldRows<T, kHeadQK> k(at.key_rows(p.k, key_head, p.head_qk).from_row(at.team_row), {T::kHeldQKAt});
+  const HeldRows<T, kHeadV> v(at.key_rows(p.v, key_head, p.head_v).from_row(at.team_row), {T::kHeldVAt});
+  ResultTile<T, kHeadQK> grad_k{};
+  ResultTile<T, kHeadV> grad_v{};
   const int group = p.heads / p.grad_heads, first_head = at.head * group;
   const Range queries = at.block_reach();
   Stream<T> stream;
@@ -28,7 +28,7 @@ JITOPS_DEVICE void sum_gradients(const BackwardParams& p, const Place<T>& at) {
                 at.totals(p, head));
     const Scoring<T> scoring(p, p.extras, at, head);
     for (int query = queries.begin; query < queries.end; query += T::kStep) {
-      const Step step = stream.next();
+      const Step<T> step = stream.next();
       if (at.team_skips(query)) continue;
 
       const bool is_any_huge = has_huge_rows<T>(step);
@@ -56,12 +56,12 @@ JITOPS_DEVICE void sum_gradients(const BackwardParams& p, const Place<T>& at) {
 
   if constexpr (OfKeys) {
     at.finish_gradient(grad_k, p.scale);
-    write_rows<T, kHeadQK>(at.key_rows(p.grad_k, at.head, p.head_qk).from_row(at.team_row), grad_k);
+    write_result<T>(at.key_rows(p.grad_k, at.head, p.head_qk).from_row(at.team_row), grad_k);
   }
   if constexpr (OfValues) {
     const float rescale = Scoring<T>(p, p.extras, at, first_head).rescale();
     grad_v.each([&](float& x, int, int) { x *= rescale; });
-    write_rows<T, kHeadV>(at.key_rows(p.grad_v, at.head, p.head_v).from_row(at.team_row), grad_v);
+    write_result<T>(at.key_rows(p.grad_v, at.head, p.head_v).from_row(at.team_row), grad_v);
   }
 }
 

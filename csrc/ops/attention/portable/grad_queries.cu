@@ -46,13 +46,13 @@ JITOPS_DEVICE void grad_queries(const BackwardParams& p, const Grid& grid) {
     if (query < at.queries.length && lane_in_row() == 0) at.totals(p, at.head)[query] = totals[r];
   });
   is_any_huge = any_in_team(is_any_huge);
-  const Held<T, kHeadQK> q(at.query_rows(p.q, at.head, p.head_qk).from_row(at.team_row), T::kHeldQKAt);
-  const Held<T, kHeadV> grad_out(at.query_rows(p.grad_out, at.head, p.head_v).from_row(at.team_row),
-                                 T::kHeldVAt);
+  const HeldRows<T, kHeadQK> q(at.query_rows(p.q, at.head, p.head_qk).from_row(at.team_row), {T::kHeldQKAt});
+  const HeldRows<T, kHeadV> grad_out(at.query_rows(p.grad_out, at.head, p.head_v).from_row(at.team_row),
+                                     {T::kHeldVAt});
   const Scoring<T> scoring(p, p.extras, at, at.head);
-  Tile<T, kHeadQK> grad_q{};
+  ResultTile<T, kHeadQK> grad_q{};
   for (int key = keys.begin; key < keys.end; key += T::kStep) {
-    const Step step = stream.next();
+    const Step<T> step = stream.next();
     if (at.team_skips(key)) continue;
 
     ScoreTile<T> scores = dot_rows(q, step.qk);
@@ -74,7 +74,7 @@ JITOPS_DEVICE void grad_queries(const BackwardParams& p, const Grid& grid) {
   }
 
   at.finish_gradient(grad_q, p.scale);
-  write_rows<T, kHeadQK>(at.query_rows(p.grad_q, at.head, p.head_qk).from_row(at.team_row), grad_q);
+  write_result<T>(at.query_rows(p.grad_q, at.head, p.head_qk).from_row(at.team_row), grad_q);
 }
 
 ATTENTION_KERNELS(grad_queries, Pass::kGradQueries, BackwardParams)

@@ -7,10 +7,11 @@
 namespace attention::portable {
 
 // The streamed rows that all teams work on at once.
+template <class T>
 struct Step {
-  StagedRows<kHeadQK> qk;  // keys, or queries
-  StagedRows<kHeadV> v;    // values, or the output's gradient
-  RowTotals* totals;       // only beside queries
+  StepRows<T, kHeadQK> qk;  // keys, or queries
+  StepRows<T, kHeadV> v;    // values, or the output's gradient
+  RowTotals* totals;        // only beside queries
 };
 
 // Brings each step to shared memory while the block works on the one before. All threads take part.
@@ -27,8 +28,8 @@ class Stream {
   }
 
   // The step lasts until the next call.
-  JITOPS_DEVICE Step next() {
-    const Step step = stage();
+  JITOPS_DEVICE Step<T> next() {
+    const Step<T> step = stage();
     if (kStages == 1) __syncthreads();
     qk_.finish(step.qk), v_.finish(step.v);
     if (copies_totals()) totals_.finish(step.totals + threadIdx.x);
@@ -45,23 +46,23 @@ class Stream {
 
   JITOPS_DEVICE void request() {
     if (rows_left_ <= 0) return;
-    const Step to = stage();
+    const Step<T> to = stage();
     qk_.start(to.qk), v_.start(to.v);
     if (copies_totals()) totals_.start(to.totals + threadIdx.x, next_totals_, int(threadIdx.x) < rows_left_);
     if constexpr (T::kHoldsKeys) next_totals_ += T::kStep;
     rows_left_ -= T::kStep;
   }
 
-  JITOPS_DEVICE Step stage() const {
-    return {{shared_at<Staged>(offset_)},
-            {shared_at<Staged>(offset_ + T::kStep * T::kBytesQK)},
+  JITOPS_DEVICE Step<T> stage() const {
+    return {{shared_at<Staged<Element>>(offset_)},
+            {shared_at<Staged<Element>>(offset_ + T::kStep * T::kBytesQK)},
             shared_at<RowTotals>(offset_ + T::kStep * (T::kBytesQK + T::kBytesV))};
   }
 
   int rows_left_, offset_ = 0;
-  RowsCopy<T, kHeadQK> qk_;
-  RowsCopy<T, kHeadV> v_;
-  TotalsCopy totals_;
+  RowsCopy<Element, T::kStep, kHeadQK, T::kThreads, !T::kGeneral> qk_;
+  RowsCopy<Element, T::kStep, kHeadV, T::kThreads, !T::kGeneral> v_;
+  ValueCopy<RowTotals> totals_;
   const RowTotals* next_totals_;
 };
 

@@ -5,15 +5,13 @@
 // instruction, and else a single thread.
 #pragma once
 
+#include <jitops/tiles/sizes.h>
+
 #include "../params.h"
 
-#if JITOPS_SM >= 80
-#define ATTENTION_MMA 1
-#elif JITOPS_GFX == 0x942 || JITOPS_GFX == 0x950
-#define ATTENTION_MFMA 1
-#endif
-
 namespace attention::portable {
+
+using namespace jitops::tiles;
 
 enum class Pass { kForward, kGradQueries, kGradKeys };
 
@@ -26,11 +24,8 @@ struct Shape {
 using Shapes = Shape[4][3];
 inline constexpr int kSizeClass = kHeadQK / 64 - 1;
 
-#if defined(ATTENTION_MMA)
+#if defined(JITOPS_TILES_MMA)
 
-using Staged = Element;
-inline constexpr int kTeamSize = 32, kStages = 2, kPadding = 8;
-inline constexpr bool kStagesHeldRows = true;
 // 255 registers cannot hold both gradients of 16 of the widest keys.
 inline constexpr bool kSplitsKeyGradients = kHeadQK == 256;
 
@@ -71,11 +66,9 @@ constexpr Shape shape_of(Pass pass, bool general) {
   return (general ? kGeneralShapes : kShapes)[kSizeClass][int(pass)];
 }
 
-#elif defined(ATTENTION_MFMA)
+#elif defined(JITOPS_TILES_MFMA)
 
-using Staged = Element;
-inline constexpr int kTeamSize = 64, kStages = 1, kPadding = 16;
-inline constexpr bool kStagesHeldRows = false, kSplitsKeyGradients = false;
+inline constexpr bool kSplitsKeyGradients = false;
 
 // Large tiles that spill no registers, chosen from the compiler's output. They have not been timed.
 inline constexpr int kSharedKiB = JITOPS_GFX == 0x950 ? 160 : 64, kLongStep = JITOPS_GFX == 0x950 ? 64 : 32;
@@ -93,13 +86,15 @@ constexpr Shape shape_of(Pass pass, bool general) {
 
 #else
 
-using Staged = float;
-inline constexpr int kTeamSize = 1, kStages = 1, kPadding = 0, kSharedKiB = 48;
-inline constexpr bool kStagesHeldRows = false, kSplitsKeyGradients = false;
+inline constexpr int kSharedKiB = 48;
+inline constexpr bool kSplitsKeyGradients = false;
 
 constexpr Shape shape_of(Pass, bool) { return {JITOPS_WAVE_SIZE, 1, 16, 1}; }
 
 #endif
+
+// A step that is copied directly needs a stage of its own, and any other waits in registers.
+inline constexpr int kStages = kCopiesDirectly ? 2 : 1;
 
 // What the backward needs to know of a query's whole row of scores.
 struct alignas(8) RowTotals {
@@ -122,14 +117,14 @@ struct Tiling {
   // How many blocks share a tile, each for one of its results.
   static constexpr int kParts = kHoldsKeys && kSplitsKeyGradients ? 2 : 1;
 
-  // Shared memory has the stream's stages, then any held rows. Padding spreads rows over the banks.
-  static constexpr int kBytesQK = (kHeadQK + kPadding) * sizeof(Staged);
-  static constexpr int kBytesV = (kHeadV + kPadding) * sizeof(Staged);
+  // Shared memory has the stream's stages, then any held rows.
+  static constexpr int kBytesQK = kStagedBytes<Element, 1, kHeadQK>,
+                       kBytesV = kStagedBytes<Element, 1, kHeadV>;
   static constexpr int kStageBytes = kStep * (kBytesQK + kBytesV + (kHoldsKeys ? sizeof(RowTotals) : 0));
   static constexpr int kHeldQKAt = kStages * kStageBytes;
-  static constexpr int kHeldVAt = kHeldQKAt + (kStagesHeldRows ? kRows * kBytesQK : 0);
+  static constexpr int kHeldVAt = kHeldQKAt + kRoomBytes<Element, kRows, kHeadQK>;
   static constexpr int kSharedBytes =
-      kHeldVAt + (kStagesHeldRows && kPass != Pass::kForward ? kRows * kBytesV : 0);
+      kHeldVAt + (kPass == Pass::kForward ? 0 : kRoomBytes<Element, kRows, kHeadV>);
   static_assert(kSharedBytes <= kSharedKiB * 1024);
 };
 
