@@ -67,11 +67,7 @@ JITOPS_DEVICE void load_stage(const Projection& p, Tile tile, int k, Stage<OutIn
     sm90::load_into_every_block<kClusterBlocks>(stage.w.view(row, column).address, p.w,
                                                 (OutIn ? k : feature) + column, (OutIn ? feature : k) + row,
                                                 loaded);
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3, %4, %3}], [%5];" ::"r"(stage.x.view().address),
-      "l"(&p.x), "r"(k), "r"(0), "r"(tile.first_token / kBlock), "r"(loaded.address())
-      : "memory");
+  sm90::load_box(stage.x.view().address, p.x, {k, 0, int(tile.first_token / kBlock), 0}, loaded);
 }
 
 template <bool OutIn>
@@ -117,15 +113,6 @@ JITOPS_DEVICE void multiply_tile(Sums (&sums)[kFragments], Shared<OutIn>& shared
   release(first_step + steps - 1);
 }
 
-JITOPS_DEVICE Run read_run(const Staging& staging, int row, int column) {
-  Run run;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(run.words[0]), "=r"(run.words[1]), "=r"(run.words[2]), "=r"(run.words[3])
-               : "r"(staging.chunk_address(row % kWarpRows, column))
-               : "memory");
-  return run;
-}
-
 // The strip passes through shared memory, a fragment at a time, to reach the lanes that the epilogue wants.
 JITOPS_DEVICE void finish_strip(const Projection& p, const Strip& strip, const Product (&product)[kFragments],
                                 Staging& staging) {
@@ -136,7 +123,9 @@ JITOPS_DEVICE void finish_strip(const Projection& p, const Strip& strip, const P
     __syncwarp();
     sm90::put_rows(staging, 0, product[fragment], strip.index * kStripWidth);
     __syncwarp();
-    auto read = [&](int run, int column) { return read_run(staging, strip.seat.row(run), column); };
+    auto read = [&](int run, int column) {
+      return staging.read_chunk(strip.seat.row(run) % kWarpRows, column);
+    };
     const int first = fragment * kRunsPerFragment;
     if (p.post_gemm) {
       JITOPS_NO_UNROLL

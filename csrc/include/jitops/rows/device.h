@@ -1,4 +1,4 @@
-// The kernel's side of rows.h. A block's x axis runs along a row, and its y axis over rows.
+// The device's side of a row-wise kernel. A block's x axis runs along a row, and its y axis over rows.
 #pragma once
 
 #include <jitops/gpu.h>

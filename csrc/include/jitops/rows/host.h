@@ -1,4 +1,4 @@
-// The host's side of rows.h: checking tensors, and mapping their leading dimensions onto grids.
+// The host's side of a row-wise kernel: checking tensors, and mapping their leading dimensions onto grids.
 #pragma once
 
 #include <jitops/launch.h>
@@ -101,6 +101,7 @@ class Layout {
   // Returns the slot by which a Slab knows the tensor, or -1 for None.
   int add(jitops::Optional<jitops::Tensor> tensor) {
     if (!tensor) return -1;
+    JITOPS_CHECK(count_ < kMaxTensors, "a rows::Layout takes at most ", kMaxTensors, " tensors");
     tensors_[count_] = tensor;
     return count_++;
   }

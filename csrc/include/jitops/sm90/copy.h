@@ -16,6 +16,26 @@ JITOPS_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+// One thread starts to load the box whose first element has these coordinates, one for each axis of the map.
+// The box's bytes count at `loaded`, which must be told to expect them.
+template <int Rank>
+JITOPS_DEVICE void load_box(uint32_t address, const TensorMap& map, const int (&at)[Rank], Barrier& loaded) {
+  static_assert(Rank <= 5, "a map has up to 5 axes");
+#define JITOPS_DETAIL_LOAD_BOX(rank, names, ...)                        \
+  if constexpr (Rank == rank)                                           \
+  asm volatile("cp.async.bulk.tensor." #rank                            \
+               "d.shared::cluster.global.mbarrier::complete_tx::bytes " \
+               "[%0], [%1, {" names "}], [%2];" ::"r"(address),         \
+               "l"(&map), "r"(loaded.address()), __VA_ARGS__            \
+               : "memory")
+  JITOPS_DETAIL_LOAD_BOX(1, "%3", "r"(at[0]));
+  JITOPS_DETAIL_LOAD_BOX(2, "%3, %4", "r"(at[0]), "r"(at[1]));
+  JITOPS_DETAIL_LOAD_BOX(3, "%3, %4, %5", "r"(at[0]), "r"(at[1]), "r"(at[2]));
+  JITOPS_DETAIL_LOAD_BOX(4, "%3, %4, %5, %6", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+  JITOPS_DETAIL_LOAD_BOX(5, "%3, %4, %5, %6, %7", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+#undef JITOPS_DETAIL_LOAD_BOX
+}
+
 // Into L2, for a tile whose shared memory is still in use.
 template <int Columns, int Rows>
 JITOPS_DEVICE void prefetch(const RowsMap<Rows>& map, RowsAt at) {
@@ -36,12 +56,8 @@ struct TileLoad {
   JITOPS_DEVICE void start(RowsAt at, Barrier& loaded) const {
     JITOPS_UNROLL
     for (int panel = 0; panel < tile.kPanels; ++panel)
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
-          "[%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.panels[panel])),
-          "l"(&map), "r"(panel * kPanelColumns), "r"(at.row), "r"(at.head), "r"(at.batch),
-          "r"(loaded.address())
-          : "memory");
+      load_box(shared_address(tile.panels[panel]), map.map,
+               {panel * kPanelColumns, at.row, at.head, at.batch}, loaded);
   }
 
   JITOPS_DEVICE bool has_stray_rows(RowsAt at, int first) const {

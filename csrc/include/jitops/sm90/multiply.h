@@ -31,7 +31,15 @@ JITOPS_DEVICE uint64_t descriptor(uint32_t address, int k) {
   return kSwizzle128 | kEightRows | uint32_t(address / 16 + (offset / 16 + (PanelBytes / 16 << 16)));
 }
 
-JITOPS_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+template <class Element, int Depth, int Columns>
+JITOPS_DEVICE void begin_product() {
+  static_assert(dtype_of<Element> == dtype_of<bfloat16> || dtype_of<Element> == dtype_of<float16>,
+                "a product's factors are bfloat16 or float16");
+  static_assert(Depth % 16 == 0, "a product sums over a multiple of 16 elements");
+  static_assert(Columns == 32 || (Columns % 64 == 0 && Columns <= 256),
+                "a product has 32, 64, 128, 192 or 256 columns");
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 JITOPS_DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 }  // namespace detail
@@ -44,7 +52,7 @@ JITOPS_DEVICE void multiply(Fragment<Columns>& sums,
                             SharedView<Element, Depth, Columns, RightPanel, RightTransposed> right,
                             bool accumulate = false) {
   detail::pin(sums), detail::pin(left.address), detail::pin(right.address);
-  detail::begin_product();
+  detail::begin_product<Element, Depth, Columns>();
   JITOPS_UNROLL
   for (int k = 0; k < Depth; k += 16)
     detail::wgmma<Element, LeftTransposed, !RightTransposed>(
@@ -58,7 +66,7 @@ JITOPS_DEVICE void multiply(Fragment<Columns>& sums, NarrowFragment<Element, Dep
                             SharedView<Element, Depth, Columns, RightPanel, RightTransposed> right,
                             bool accumulate = false) {
   detail::pin(sums), detail::pin(left), detail::pin(right.address);
-  detail::begin_product();
+  detail::begin_product<Element, Depth, Columns>();
   JITOPS_UNROLL
   for (int k = 0; k < Depth; k += 16)
     detail::wgmma<Element, !RightTransposed>(

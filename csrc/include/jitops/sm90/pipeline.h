@@ -2,7 +2,6 @@
 #pragma once
 
 #include <jitops/device.h>
-
 #include <jitops/sm90/tensor_map.h>
 
 namespace jitops::sm90 {
@@ -12,8 +11,8 @@ JITOPS_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_gener
 // The block's dynamic shared memory, aligned as swizzled tiles need.
 template <class Layout>
 JITOPS_DEVICE Layout& shared_layout() {
-  extern __shared__ __align__(1024) char hopper_shared[];
-  return *reinterpret_cast<Layout*>(hopper_shared);
+  extern __shared__ __align__(1024) char jitops_sm90_shared[];
+  return *reinterpret_cast<Layout*>(jitops_sm90_shared);
 }
 
 // The shuffle tells the compiler that all lanes agree, so what follows from it stays in uniform registers.

@@ -1,6 +1,11 @@
 // How the copy engine (TMA) sees a tensor. The host encodes a map, and passes it in a __grid_constant__.
 #pragma once
 
+// Every header of this folder includes this one.
+#if JITOPS_SM != 90
+#error "the sm90 headers are only for sm_90: give the module archs=['sm_90'], or use <jitops/tiles.h>"
+#endif
+
 #include <jitops/dtype.h>
 
 #if !defined(JITOPS_CODE_OBJECT)
@@ -19,7 +24,8 @@ struct alignas(64) TensorMap {
 inline constexpr int kPanelColumns = 64;
 inline constexpr int kWarpRows = 16, kWarpgroupRows = 64, kWarpgroupThreads = 128;
 
-// [batch, row, head, column] in boxes of `Rows` rows. What lies outside the tensor reads as zero.
+// A stack of matrices, in boxes of `Rows` rows. Two indices, called batch and head, pick a matrix. What lies
+// outside the tensor reads as zero.
 template <int Rows>
 struct RowsMap {
   TensorMap map;
@@ -36,11 +42,16 @@ struct Axis {
 // The first axis is the one of adjacent elements. Boxes are swizzled if their rows are 128 bytes long.
 template <class Element, int Rank>
 TensorMap encode_map(const Element* data, const Axis (&axes)[Rank]) {
-  static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) && sizeof(Element) <= 2);
+  static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
+  static_assert(sizeof(Element) <= 4 && Rank <= 5, "a map has up to 5 axes, of elements of up to 4 bytes");
+  constexpr auto kType = sizeof(Element) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                         : sizeof(Element) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   // The launcher has the driver loaded. Linking it would need its stub at build time.
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), "cuTensorMapEncodeTiled"));
   JITOPS_DETAIL_REQUIRE(JITOPS_LAUNCH_ERROR, encode, "NVIDIA's driver lacks cuTensorMapEncodeTiled");
+  JITOPS_CHECK(axes[0].stride == 1, "a map's first axis must have a stride of 1, not ", axes[0].stride);
   cuuint64_t sizes[Rank], strides[Rank];
   cuuint32_t box[Rank], steps[Rank];
   for (int i = 0; i < Rank; ++i)
@@ -48,8 +59,8 @@ TensorMap encode_map(const Element* data, const Axis (&axes)[Rank]) {
     steps[i] = 1;
   CUtensorMap map;
   const CUresult status =
-      encode(&map, sizeof(Element) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-             Rank, const_cast<Element*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      encode(&map, kType, Rank, const_cast<Element*>(data), sizes, strides + 1, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE,
              box[0] * sizeof(Element) == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   JITOPS_DETAIL_REQUIRE(JITOPS_LAUNCH_ERROR, status == CUDA_SUCCESS,
@@ -63,6 +74,12 @@ template <int Rows, class Element>
 void encode_rows(RowsMap<Rows>& map, const Element* data, Axis batch, Axis rows, Axis heads, int columns) {
   map = {encode_map(data, {{columns, 1, kPanelColumns}, {rows.size, rows.stride, Rows}, heads, batch}),
          int(rows.size)};
+}
+
+// Of a single matrix, which is batch 0 and head 0.
+template <int Rows, class Element>
+void encode_rows(RowsMap<Rows>& map, const Element* data, Axis rows, int columns) {
+  encode_rows(map, data, {1, 0}, rows, {1, 0}, columns);
 }
 
 #endif

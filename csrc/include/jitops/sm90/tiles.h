@@ -2,7 +2,6 @@
 #pragma once
 
 #include <jitops/convert.h>
-
 #include <jitops/sm90/pipeline.h>
 
 namespace jitops::sm90 {
@@ -24,7 +23,8 @@ JITOPS_DEVICE SharedView<Element, Columns, Rows, PanelBytes, true> transposed(
 // Panels of 64 columns, in which the 16-byte chunks of row r are permuted by an xor with r % 8.
 template <class Element, int Rows, int Columns>
 struct alignas(1024) SharedTile {
-  static_assert(sizeof(Element) == 2 && Rows % 8 == 0 && Columns % kPanelColumns == 0);
+  static_assert(sizeof(Element) == 2 && Rows % 8 == 0 && Columns % kPanelColumns == 0,
+                "a SharedTile has 16-bit elements, rows in eights and columns in panels of 64");
   static constexpr int kPanels = Columns / kPanelColumns, kPanelBytes = Rows * kPanelRowBytes;
 
   char panels[kPanels][kPanelBytes];
@@ -33,6 +33,16 @@ struct alignas(1024) SharedTile {
   JITOPS_DEVICE uint32_t chunk_address(int row, int column) const {
     return shared_address(this) + column / kPanelColumns * kPanelBytes +
            (row * kPanelRowBytes + row % 8 * 16 ^ column % kPanelColumns * 2);
+  }
+
+  // The eight elements from a `column` that is a multiple of 8.
+  JITOPS_DEVICE Packed<Element, 8> read_chunk(int row, int column) const {
+    Packed<Element, 8> chunk;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(chunk.words[0]), "=r"(chunk.words[1]), "=r"(chunk.words[2]), "=r"(chunk.words[3])
+                 : "r"(chunk_address(row, column))
+                 : "memory");
+    return chunk;
   }
 
   // `row` is a multiple of 8. A view that is wider than what is left of its first panel starts at a panel.
@@ -65,7 +75,7 @@ struct Fragment {
     JITOPS_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] = 0;
   }
-  JITOPS_DEVICE void scale_rows(jitops::Vector<float, 2> factors) {
+  JITOPS_DEVICE void scale_rows(Vector<float, 2> factors) {
     JITOPS_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] *= factors[half(i)];
   }
@@ -99,8 +109,7 @@ JITOPS_DEVICE NarrowFragment<Element, Columns> narrow(const Fragment<Columns>& w
   NarrowFragment<Element, Columns> result;
   JITOPS_UNROLL
   for (int i = 0; i < Columns / 4; ++i)
-    result.words[i] =
-        jitops::from_float<Element>(jitops::Vector<float, 2>{wide[2 * i], wide[2 * i + 1]}).words[0];
+    result.words[i] = from_float<Element>(Vector<float, 2>{wide[2 * i], wide[2 * i + 1]}).words[0];
   return result;
 }
 
