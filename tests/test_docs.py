@@ -15,6 +15,7 @@ def test_the_guide_works_from_an_empty_folder(project):
     without_torch = "import sys; sys.modules['torch'] = None; import try_export"
     assert project.run(without_torch).compiled
     project.run(command=[sys.executable, "try_op.py"])
+    project.run(command=[sys.executable, "try_gemm.py"])
     assert (
         "3 up to date" in [project.cli("build", "cube_kernels.py", "--arch=cpu") for _ in range(2)][1].stdout
     )
