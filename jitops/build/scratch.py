@@ -14,9 +14,11 @@ from jitops.base import forking
 PREFIX = "jitops-build-"
 
 # Its input is a pipe from here: "go" starts the program. An empty line or its closing ends it all.
-# That needs no signal handler here, and works after SIGKILL. ninja passes SIGTERM on to its compilers.
+# That needs no signal handler here, and works after SIGKILL. ninja passes SIGTERM on to its compilers,
+# unless it has died first of writing to a reader that is gone.
 _KEEPER = """
 trap : HUP INT TERM
+trap "" PIPE
 directory=$1; shift
 if read -r word && [ "$word" = go ] && cd "$directory"; then
   exec 3<&0

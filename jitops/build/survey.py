@@ -114,7 +114,8 @@ class Survey:
         if not step.unit.endswith(SOURCE_SUFFIXES):
             return
         paths = {note.path for note in notes}
-        places = set(self._owners.search_path.ignored)
+        places = {root for root, path in self._files.roots.items() if not os.path.isdir(path)}
+        places |= {*self._owners.search_path.ignored}
         if any(os.path.basename(path) == commands.DEFINES_HEADER for path in paths):
             self._assume_lookups(paths, places, set())
             return

@@ -68,8 +68,7 @@ def search_path(report: Path) -> SearchPath:
     lists = re.findall(r'^#include "\.\.\." search starts here:$(.*?)^End of search list', text, re.M | re.S)
     return SearchPath(
         re.findall(r"^ (.*)", "".join(lists), re.MULTILINE),
-        re.findall(r'^ignoring \w+ directory "(.*)"$', text, re.MULTILINE)
-        + re.findall(r"^\S+: warning: (.*): not a directory$", text, re.MULTILINE),
+        re.findall(r'^ignoring \w+ directory "(.*)"$', text, re.MULTILINE),
     )
 
 

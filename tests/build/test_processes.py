@@ -61,6 +61,18 @@ print(os.wait()[1])
     assert project.run(code).answer == 0
 
 
+def test_output_that_nobody_reads_any_more_spares_no_compiler(project, scratch):
+    project.declare("variants={'N': range(40)}")
+    stall = 'if grep -q "N 0" jitops_defines.h; then echo $$ > "$P/started"; sleep 200; fi; exit 1'
+    environment = {**project.compiler(before=stall), "TMPDIR": scratch}
+    builder = project.start(command=[*BUILD, "-j4"], env=environment)
+    compiler = project.await_compiler()
+    builder.kill()
+    finish(builder, succeeds=False)
+    wait_until(lambda: not list(scratch.iterdir()))
+    wait_until(lambda: not is_running(compiler), seconds=30)
+
+
 def test_a_thread_that_blocks_every_signal_can_build(project):
     blocked = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
     assert project.run(blocked + CALL).outcome == (1, "built")

@@ -109,7 +109,7 @@ def test_a_package_is_imported_once_for_all_its_files(project):
     for name in "ab":
         project.write(f"package/{name}.py", f"import jitops; kernels = jitops.Module({name!r}, ['op.cpp'])")
     result = project.cli("build", "package/a.py", "package/b.py", "--arch", "cpu")
-    assert result.stdout.count("imported") == 1 and "2 built" in result.stdout
+    assert result.stdout.count("imported\n") == 1 and "2 built" in result.stdout
 
 
 def test_a_linked_file_is_built_as_an_import_sees_it(project):

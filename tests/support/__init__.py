@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import runpy
 import shlex
 import shutil
@@ -47,8 +48,8 @@ def slow(*values):
 GPU_ARCHS = [on("cuda", "sm_90"), on("hip", "gfx950")]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + TIMEOUT
+def wait_until(condition, seconds=TIMEOUT):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
@@ -74,6 +75,12 @@ def with_mounts(commands):
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("cannot mount a file system here")
     return ["unshare", "-rm", "sh", "-ec", f'{commands}; exec "$@"', "sh"]
+
+
+def write_guide(project, page):
+    """The examples in a page that begin with a comment that names their file."""
+    for content, name in re.findall(r"```\w+\n((?://|#) (\S+)\n.*?)```", page.read_text(), re.DOTALL):
+        project.write(name, content)
 
 
 def obey_permissions():
