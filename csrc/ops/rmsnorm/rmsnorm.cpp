@@ -50,18 +50,17 @@ rows::View<Value> matrix(Tensor tensor) {
   return {const_cast<Value*>(tensor.data<Value>()), tensor.stride(0), 0, 0, tensor.stride(1)};
 }
 
-// `partials` is scratch memory. The more there is, up to what the GPU can use, the more blocks run.
-void rms_norm_backward(MutTensor grad_input, MutTensor grad_weight, MutTensor partials, Tensor grad_out,
-                       Tensor input, Tensor weight, double epsilon, int model_sensitive) {
+// The third result is empty. Saved graphs expect one, which was once the scratch memory.
+void rms_norm_backward(MutTensor grad_input, MutTensor grad_weight, MutTensor, Tensor grad_out, Tensor input,
+                       Tensor weight, double epsilon, int model_sensitive) {
   JITOPS_CHECK(input.ndim() == 2, "input must be a matrix, not have shape ", input.shape());
   rmsnorm::check_inputs(input, weight, epsilon, model_sensitive);
   rows::check_shape("grad_out", grad_out, input);
   rows::check_shape("grad_input", grad_input, input);
   const int64_t row_count = input.size(0), width = input.size(1),
                 padded_width = rows::ceil_div(width, kSummedWidth) * kSummedWidth;
-  JITOPS_CHECK(grad_weight.numel() == width && grad_weight.is_contiguous() &&
-                   rows::is_vectorised(partials, kSummedWidth),
-               "grad_weight must be a contiguous row, and partials whole vectors");
+  JITOPS_CHECK(grad_weight.numel() == width && grad_weight.is_contiguous(),
+               "grad_weight must be a contiguous row");
   if (width == 0) return;
 
   const bool vectorised = rows::is_vectorised(grad_out, kWidest) && rows::is_vectorised(input, kWidest) &&
@@ -74,24 +73,23 @@ void rms_norm_backward(MutTensor grad_input, MutTensor grad_weight, MutTensor pa
   // No more blocks than run at once: each costs a row of partial sums.
   const int64_t resident =
       jitops::multiprocessors() * ((held ? kBackwardThreads : 1024) / (block.x * block.y));
-  const int64_t room = partials.numel() / (padded_width * block.y);
-  JITOPS_CHECK(room > 0 || row_count == 0, "partials is too small");
   // Past a few blocks, it is cheaper for each to take two rows than to write and add twice the partial sums.
   const int64_t most = rows::ceil_div(row_count, block.y), few = jitops::multiprocessors() / 2;
-  const int64_t blocks = smaller(most <= few ? most : rows::ceil_div(most, 2), smaller(resident, room));
+  const int64_t blocks = smaller(most <= few ? most : rows::ceil_div(most, 2), resident);
+  const int64_t partial_count = blocks * block.y;
+  auto* partials = static_cast<float*>(jitops::workspace(partial_count * padded_width * sizeof(float)));
   auto& kernel = held         ? (is_narrow ? backward_held : backward_held_wide)
                  : vectorised ? backward_streamed
                               : backward_strided;
   kernel({blocks, block, 0, true},
          {matrix<const Element>(grad_out), matrix<const Element>(input), matrix<Element>(grad_input),
-          weight.data<Weight>(), weight.stride(-1), row_count, width, partials.data<float>(), padded_width,
-          float(epsilon), model_sensitive == 1});
+          weight.data<Weight>(), weight.stride(-1), row_count, width, partials, padded_width, float(epsilon),
+          model_sensitive == 1});
 
-  const int64_t partial_count = blocks * block.y;
   const int64_t summing_rows = smaller(kSummedWidth + partial_count / 8, kMaxSummingRows);
   sum_partials(
       {rows::ceil_div(width, kSummingThreads * kSummedWidth), {kSummingThreads, summing_rows}, 0, true},
-      {partials.data<float>(), partial_count, padded_width, grad_weight.data<Weight>(), width});
+      {partials, partial_count, padded_width, grad_weight.data<Weight>(), width});
 }
 JITOPS_EXPORT(rms_norm_backward);
 

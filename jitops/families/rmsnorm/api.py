@@ -36,7 +36,7 @@ def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_
     return torch.empty_like(input) if input.is_contiguous() else input.new_empty(input.shape)
 
 
-def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, partials: Tensor, *arguments: Any) -> None:
+def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, _: Tensor, *arguments: Any) -> None:
     for tensor, values in zip(
         (grad_input, grad_weight), reference.rms_norm_backward(*arguments), strict=True
     ):
@@ -44,22 +44,15 @@ def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, partials: Tensor
 
 
 # In the forward's library, so that under JITOPS_FALLBACK it takes the path that the forward took.
-@op(
-    _TABLE,
-    fallback=_backward_in_torch,
-)
+@op(_TABLE, fallback=_backward_in_torch)
 def rms_norm_backward(
     grad_out: Tensor, input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of a matrix and of its weight, and scratch memory whose contents mean nothing."""
-    padded_width = (input.shape[1] + 3) // 4 * 4
-    # Rows of partial sums for as many blocks as fill a large GPU. Few rows touch only a part, but asking for
-    # less would make torch 2.6 recompile by the batch.
-    partials = torch.sym_max(1 << 22, 256 * padded_width)
+    """The gradients of a matrix and of its weight, and an empty tensor, which saved graphs expect."""
     return (
         input.new_empty(input.shape),
         weight.new_empty(weight.shape),
-        input.new_empty(partials, dtype=torch.float32),
+        input.new_empty(0, dtype=torch.float32),
     )
 
 
