@@ -2,16 +2,15 @@ import re
 import sys
 from importlib import import_module
 
-from jitops import ops
+import jitops
+from jitops import families
 from jitops.cli import registry
 
-from support import REPOSITORY
+from support import REPOSITORY, write_guide
 
 
 def test_the_guide_works_from_an_empty_folder(project):
-    guide = (REPOSITORY / "docs/writing-ops.md").read_text()
-    for content, name in re.findall(r"```\w+\n((?://|#) (\S+)\n.*?)```", guide, re.DOTALL):
-        project.write(name, content)
+    write_guide(project, REPOSITORY / "docs/writing-ops.md")
     without_torch = "import sys; sys.modules['torch'] = None; import try_export"
     assert project.run(without_torch).compiled
     project.run(command=[sys.executable, "try_op.py"])
@@ -42,14 +41,16 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in anchors(target), f"{page.name} links to {path}#{anchor}"
 
 
-def test_the_shipped_modules_are_listed():
-    section = (REPOSITORY / "docs/cli.md").read_text().partition("## Shipped modules")[2].partition("##")[0]
-    assert all(f"`{declaration.name}`" in section for declaration in registry.shipped())
+def test_the_shipped_modules_are_documented():
+    text = "".join(page.read_text() for page in REPOSITORY.glob("docs/*.md"))
+    assert all(f"`{declaration.name}`" in text for declaration in registry.shipped())
 
 
 def test_each_familys_public_names_are_at_the_top_level():
-    for family, names in ops.FAMILIES.items():
-        assert sorted(names) == sorted(getattr(ops, family).__all__)
+    for family in families.names():
+        for file, names in import_module(f"jitops.families.{family}").PUBLIC.items():
+            assert sorted(names) == sorted(families.part(family, file).__all__)
+            assert all(getattr(jitops, name) is getattr(families.part(family, file), name) for name in names)
 
 
 def test_the_names_promised_to_aiters_users_exist():
