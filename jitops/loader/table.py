@@ -51,7 +51,8 @@ class Row(NamedTuple):
     module: Module
     when: Mapping[str, object] = {}
     same: Sequence[str] = ()  # facts that must be equal
-    if_built: bool = False  # whether to pass it over unless a cache has a library of the module
+    # Whether to pass it over unless a cache has some library of the module, and the call's can be had too.
+    if_built: bool = False
 
     @property
     def kind(self) -> str:
@@ -63,16 +64,28 @@ class Table:
 
     A fact that is named like a macro gives that macro's value. `device` names the tensor whose arch a row
     must support, and is needed only if some row is for certain archs.
+
+    `follows` is a table with the same facts. Once JITOPS_FALLBACK has taken a call of its op, calls of this
+    table's with the same dtypes, sizes and device take their fallback too, as a backward follows its forward.
     """
 
     def __init__(
-        self, facts: Mapping[str, Fact], rows: Sequence[Row | Module], device: str | None = None
+        self,
+        facts: Mapping[str, Fact],
+        rows: Sequence[Row | Module],
+        device: str | None = None,
+        follows: "Table | None" = None,
     ) -> None:
         self.facts, self.device = dict(facts), device
         self._rows = rows  # which may be found only when they are first asked for
         self.forced: str | None = None
         self.taken: list[str] | None = None
         self.on_watch: list[Callable[[], None]] = []  # for whoever remembers its choices
+        self.follows = follows
+        self.fallen_back: set[tuple[Any, ...]] = set()
+        self._followers: list[Table] = []
+        if follows:
+            follows._followers.append(self)
 
     @property
     def rows(self) -> list[Row]:
@@ -95,9 +108,10 @@ class Table:
 
     def choose(self, key: Any) -> list[tuple[str, Module]]:
         """For what key_source() gave, the kind and variant of each row that serves. Raises if none does."""
-        values = list(key if len(self.facts) + bool(self.device) != 1 else [key])
+        values = self._values(key)
         index = values.pop() if self.device else None
-        rows = self.rows if index is None else self.rows_on("cpu" if index < 0 else f"cuda:{index}")
+        device = None if index is None else "cpu" if index < 0 else f"cuda:{index}"
+        rows = self.rows if device is None else self.rows_on(device)
         texts = {
             name: _text(fact, value) for (name, fact), value in zip(self.facts.items(), values, strict=True)
         }
@@ -107,10 +121,24 @@ class Table:
         rows = [row for row in rows if len({texts[name] for name in row.same}) <= 1]
         if not rows:
             raise ValueError(f"{self.rows[-1].module.name} has no kernels for these arguments on this device")
-        found = [(row.kind, variant) for row in rows if (variant := self._variant(row.module, texts))]
+        found = [
+            (row.kind, variant)
+            for row in rows
+            if (variant := self._variant(row.module, texts))
+            and (not row.if_built or variant.available(device))
+        ]
         if not found:
             raise self._refusal(rows, texts)
         return found
+
+    def note_fallback(self, key: Any) -> None:
+        if (library := self._library_part(key)) not in self.fallen_back:
+            self.fallen_back.add(library)
+            for follower in self._followers:
+                follower._forget_choices()
+
+    def follows_fallback(self, key: Any) -> bool:
+        return self.follows is not None and self._library_part(key) in self.follows.fallen_back
 
     def rows_on(self, device: object) -> list[Row]:
         from jitops import devices
@@ -121,12 +149,12 @@ class Table:
         return [row for row in rows if not row.if_built or lookup.has_module(row.module.name, arch)]
 
     @contextlib.contextmanager
-    def watching(self, force: str | None = None) -> Iterator[list[str]]:
+    def watching(self, force: str | None = None, into: list[str] | None = None) -> Iterator[list[str]]:
         """For tests and benchmarks: yields a list that gains the kind of kernels that each call ran.
 
         The rows of the kind `force` come first meanwhile. A call that they cannot serve still takes another.
         """
-        outer, taken = (self.forced, self.taken), list[str]()
+        outer, taken = (self.forced, self.taken), [] if into is None else into
         self._watch(force, taken)
         try:
             yield taken
@@ -135,8 +163,18 @@ class Table:
 
     def _watch(self, forced: str | None, taken: list[str] | None) -> None:
         self.forced, self.taken = forced, taken
+        self._forget_choices()
+
+    def _forget_choices(self) -> None:
         for forget in self.on_watch:
             forget()
+
+    def _values(self, key: Any) -> list[Any]:
+        return list(key if len(self.facts) + bool(self.device) != 1 else [key])
+
+    def _library_part(self, key: Any) -> tuple[Any, ...]:
+        pairs = itertools.zip_longest(self.facts.values(), self._values(key))
+        return tuple(value for fact, value in pairs if not isinstance(fact, Given))
 
     def _variant(self, module: Module, texts: Mapping[str, str]) -> Module | None:
         first = module.variants[0]

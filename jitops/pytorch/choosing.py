@@ -49,6 +49,8 @@ class ByTable(Exports):
         table.on_watch += [self.clear, self._candidates.clear]
 
     def __missing__(self, key: object) -> Function:
+        if self.fallback and self.table.follows_fallback(key):
+            return self.fallback
         if key not in self._candidates:
             self._candidates[key] = [(kind, self._shared(module)) for kind, module in self.table.choose(key)]
         if self.table.taken is not None:
@@ -61,6 +63,8 @@ class ByTable(Exports):
                 return self._run_first_willing(others, *arguments)
             except GivenUp as later:
                 error = later
+        if isinstance(error, GivenUp):
+            self.table.note_fallback(key)
         return super().recover(error, key, *arguments)
 
     def _shared(self, module: Module) -> Function:
