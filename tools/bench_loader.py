@@ -1,7 +1,8 @@
 """Cold build, warm load and call time on this GPU, beside the peers that are installed.
 
 Each first call is timed in a new process in which torch and the GPU are already up, from before the loader's
-import until the result is on the GPU.
+import until the result is on the GPU. --calls-only times only the calls of the shipped ops and of a
+bare export, from your own cache.
 """
 
 import argparse
@@ -124,11 +125,11 @@ def bare_launcher(arch: str, directory: Path) -> Any:
     return import_module("bare_launcher").scale
 
 
-def call_times(calls: dict[str, tuple[Any, ...]]) -> dict[str, float]:
+def call_times(calls: dict[str, tuple[Any, ...]], bursts: int) -> dict[str, float]:
     """The median over interleaved bursts, each too short to fill the GPU's queue."""
     burst = 300
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(100):
+    for _ in range(bursts):
         for name, (function, *listed) in calls.items():
             arguments = tuple(listed)
             torch.cuda.synchronize()
@@ -139,8 +140,42 @@ def call_times(calls: dict[str, tuple[Any, ...]]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def shipped_calls() -> dict[str, tuple[Any, ...]]:
+    """Each of our ops and then torch's, on a single token."""
+    jitops, functional = import_module("jitops"), torch.nn.functional
+    x, weight = torch.randn(2, 1, 4096, device="cuda", dtype=torch.bfloat16)
+    offsets = torch.tensor([0, 1], device="cuda", dtype=torch.int32)
+    inputs = x, weight[0], x.view(1, 1, 32, 128), x.view(1, 32, 128), x.view(1, 32, 1, 128)
+    calls: dict[str, tuple[Any, ...]] = {}
+    for note in ("", ", recording"):
+        x, weight, batch, packed, heads_first = (t.detach().requires_grad_(bool(note)) for t in inputs)
+        calls |= {
+            f"jitops.rms_norm{note}": (jitops.rms_norm, x, weight, 1e-6),
+            f"F.rms_norm{note}": (functional.rms_norm, x, (4096,), weight, 1e-6),
+            f"flash_attn_func{note}": (jitops.flash_attn_func, *[batch] * 3),
+            f"flash_attn_varlen_func{note}": (
+                jitops.flash_attn_varlen_func,
+                *[packed] * 3,
+                offsets,
+                offsets,
+                1,
+                1,
+            ),
+            f"torch's SDPA{note}": (functional.scaled_dot_product_attention, *[heads_first] * 3),
+        }
+    return calls
+
+
+def print_call_times(launchers: dict[str, Any], bursts: int) -> None:
+    out, small = torch.ones(2, 1024, device="cuda")
+    calls = {**{name: (scale, out, small, 2.0) for name, scale in launchers.items()}, **shipped_calls()}
+    print(f"\n{'':34}{'one call':>10}")
+    for name, seconds in call_times(calls, bursts).items():
+        print(f"{name:34}{seconds * 1e6:7.2f} us")
+
+
 def main(loaders: list[str], repeats: int, scratch: Path) -> None:
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n{'':20}{'cold':>9}{'warm':>12}")
+    print(f"{'':20}{'cold':>9}{'warm':>12}")
     arch = import_module("jitops.devices").named().arch
     bare = [bare_compile(arch, SOURCES / "bare.cu", "-o", scratch / "bare.so") for _ in range(repeats)]
     print(f"{'bare clang' if torch.version.hip else 'bare nvcc':20}{statistics.median(bare):7.2f} s")
@@ -158,20 +193,9 @@ def main(loaders: list[str], repeats: int, scratch: Path) -> None:
         print(f"{name:20}{statistics.median(cold):7.2f} s{statistics.median(warm) * 1e3:9.1f} ms", flush=True)
 
     os.environ.update(dict.fromkeys(CACHE_VARIABLES, str(scratch / "shared")))
-    out, small = torch.ones(2, 1024, device="cuda")
-    x, weight = torch.randn(2, 4096, device="cuda", dtype=torch.bfloat16)
     has_exchange = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
-    calls = {
-        **({"bare C launcher": (bare_launcher(arch, scratch), out, small, 2.0)} if has_exchange else {}),
-        **{name: (LOADERS[name][1](), out, small, 2.0) for name in loaders},
-        "jitops.rms_norm": (import_module("jitops").rms_norm, x[None], weight, 1e-6),
-        "F.rms_norm": (torch.nn.functional.rms_norm, x[None], (4096,), weight, 1e-6),
-        "flash_attn_func": (import_module("jitops").flash_attn_func, *[x.view(1, 1, 32, 128)] * 3),
-        "torch's SDPA": (torch.nn.functional.scaled_dot_product_attention, *[x.view(1, 32, 1, 128)] * 3),
-    }
-    print(f"\n{'':20}{'one call':>10}")
-    for name, seconds in call_times(calls).items():
-        print(f"{name:20}{seconds * 1e6:7.2f} us")
+    launchers = {"bare C launcher": bare_launcher(arch, scratch)} if has_exchange else {}
+    print_call_times({**launchers, **{name: LOADERS[name][1]() for name in loaders}}, bursts=100)
 
 
 if __name__ == "__main__":
@@ -180,10 +204,15 @@ if __name__ == "__main__":
         "--skip", nargs="*", default=[], choices=list(LOADERS), help="cpp_extension takes a minute"
     )
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--calls-only", action="store_true", help="no cold builds and no peers but torch")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         print(first_call(options.child))
+        sys.exit()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    if options.calls_only:
+        print_call_times({"jitops": with_jitops()}, bursts=40)
         sys.exit()
     chosen = [
         name for name, (package, _) in LOADERS.items() if name not in options.skip and util.find_spec(package)
