@@ -1,15 +1,41 @@
-"""Prints the kinds of kernels that attention would take on a gfx950. The tensors have no memory."""
+"""Prints the kinds of kernels that attention would take on a gfx950.
+
+AITER's host code runs with no driver, so a call that it accepts fails at its first allocation or launch.
+The tensors have no memory.
+"""
 
 import json
+import resource
 import sys
 
 import torch
 
+import jitops
 from jitops import devices
+from jitops.base.errors import Declined
 from jitops.families.attention.call import Call
-from jitops.families.attention.table import choose
+from jitops.families.attention.table import BACKWARD, FORWARD
 
-devices.named = lambda _: devices.Device("gfx950", runtime_major=int(sys.argv[1]))
+sys.path.insert(0, sys.path[0] + "/..")
+from support.attention_stand_ins import candidates, exports_arguments
+
+devices._host = devices.Device("gfx950", runtime_major=int(sys.argv[1]))
+# Or the scratch of the largest calls would be allocated and filled.
+with open("/proc/self/statm") as sizes:
+    room = int(sizes.read().split()[0]) * resource.getpagesize() + (1 << 29)
+resource.setrlimit(resource.RLIMIT_AS, (room, room))
+
+
+def kind_for(direction, call):
+    *others, (last, _) = candidates(FORWARD if direction == "forward" else BACKWARD, call, -1)
+    for kind, module in others:
+        try:
+            module[direction](*exports_arguments(direction, call, devices.HOST, 0))
+        except Declined:
+            continue
+        except (jitops.LaunchError, MemoryError):
+            return kind
+    return last
 
 
 def rows(*shape, dtype=torch.bfloat16):
@@ -50,7 +76,6 @@ CALLS = {
     "narrow heads": of(x[..., :120]),
 }
 kinds = {
-    name: [choose(direction, call).variants[0]["KERNELS"] for direction in ("forward", "backward")]
-    for name, call in CALLS.items()
+    name: [kind_for(direction, call) for direction in ("forward", "backward")] for name, call in CALLS.items()
 }
 print(json.dumps(kinds))

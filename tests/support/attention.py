@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from dataclasses import dataclass, field
 from unittest import mock
@@ -10,10 +11,12 @@ import pytest
 import torch
 
 import jitops
+from jitops.base.paths import CSRC
 from jitops.families.attention import backward as attention_bwd
-from jitops.families.attention import forward as attention_fwd
 from jitops.families.attention import table as attention_table
 from jitops.families.attention.reference_dropout import keeps
+from jitops.loader.library import GivenUp
+from jitops.pytorch.choosing import ByTable
 
 NAN = float("nan")
 GPU_KINDS = attention_table.kinds_on("cuda") if torch.cuda.is_available() else None
@@ -54,8 +57,8 @@ def poisoned_allocations():
 @contextlib.contextmanager
 def falling_back():
     with (
-        mock.patch.object(attention_fwd, "choose", lambda *_: attention_fwd._in_torch),
-        mock.patch.object(attention_bwd, "_forwards_in_torch", set()),
+        mock.patch.object(ByTable, "_run_first_willing", side_effect=GivenUp),
+        mock.patch.object(attention_table.FORWARD, "fallen_back", set()),
         attention_table.watching() as taken,
         poisoned_allocations(),
     ):
@@ -68,6 +71,27 @@ def running_on(kind, backward_kind=None):
     with attention_table.watching(kind) as taken, poisoned_allocations():
         yield
     assert taken and set(taken) <= {("forward", kind), ("backward", backward_kind or kind)}, taken
+
+
+@functools.cache
+def _parts_export():
+    source = """#include <jitops/op.h>
+#include "ops/attention/kind.h"
+int parts(jitops::Tensor q, jitops::Tensor k) {
+  attention::Problem p{};
+  p.batch = k.ndim() == 4 ? k.size(0) : 1, p.keys.rows = k.size(-3);
+  p.heads = q.size(-2), p.key_heads = k.size(-2);
+  return parts_to_fill_a_gpu(p);
+}
+JITOPS_EXPORT(parts);
+"""
+    defines = {"DTYPE": "bfloat16", "HEAD_QK": 64, "HEAD_V": 64}
+    return jitops.load_inline("parts", source, language="cpp", include_dirs=[CSRC], defines=defines).parts
+
+
+def parts_per_key_head(q, k):
+    """Among how many blocks the backward shares out the query heads of a key head."""
+    return _parts_export()(q.detach().cpu(), k.detach().cpu())
 
 
 def offsets_of(lengths, device):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <jitops/rows/host.h>
+#include "kind.h"
 #include "padding.h"
 #include "sequences.h"
 
@@ -17,7 +18,9 @@ using jitops::Tensor;
 // they have starts of their own.
 struct Arguments {
   Tensor q, k, v;
-  Optional<Tensor> query_offsets, key_offsets, query_starts, key_starts;
+  Optional<Tensor> query_offsets;
+  Optional<Tensor> packed_key_offsets, batch_key_offsets;  // one argument, which has two names in Python
+  Optional<Tensor> query_starts, key_starts;
   Optional<Tensor> bias, slopes, seed;
   float scale;
   int64_t left, right;  // -1 for no bound
@@ -101,17 +104,12 @@ class Call {
     }
   }
 
-  // Checks that there are `words` for the kernels. A packed call with a bias has two sets of offsets after
-  // them: the host cannot tell whether its sequences fit the bias, so they are cut to fit on the device.
-  void use_scratch(MutTensor scratch, int64_t words) {
-    const bool shortens = packed_ && a_.bias;
-    const int64_t offsets = problem.batch + 1, needed = words + (shortens ? 2 * offsets : 0);
-    JITOPS_CHECK(scratch.ndim() == 1 && scratch.numel() >= needed && scratch.is_contiguous() &&
-                     reinterpret_cast<uintptr_t>(scratch.raw_data()) % 16 == 0,
-                 "scratch must be a contiguous vector of ", needed, " elements or more, aligned to 16 bytes");
-    if (!shortens) return;
+  // The host cannot tell whether packed sequences fit their bias, so they are cut to fit on the device.
+  void cut_to_bias(Problem& problem) const {
+    if (!packed_ || !a_.bias) return;
     static jitops::Kernel<ShorteningParams> shorten("padding", "shorten_sequences");
-    int32_t* first = static_cast<int32_t*>(scratch.raw_data()) + words;
+    const int64_t offsets = problem.batch + 1;
+    auto* first = static_cast<int32_t*>(jitops::workspace(2 * offsets * sizeof(int32_t)));
     shorten({2, 1}, {{problem.queries, problem.keys},
                      {int(rows::smaller(a_.bias->size(2), kUnbounded)),
                       int(rows::smaller(a_.bias->size(3), kUnbounded))},
@@ -122,9 +120,10 @@ class Call {
 
   // Gives zeros, and an LSE of -inf, to the rows that run() leaves out. In an empty call, that is all.
   template <int Count>
-  void fill_padding(const PaddedTensor (&tensors)[Count]) const {
+  void fill_padding(const Problem& problem, const PaddedTensor (&tensors)[Count],
+                    uint32_t* counter = nullptr) const {
     static jitops::Kernel<PaddingParams> fill("padding", "fill_padding");
-    PaddingParams p{{}, problem.batch, is_empty(), problem.aligned};
+    PaddingParams p{{}, problem.batch, is_empty(), problem.aligned, counter};
     int64_t count = 0, steps = 0;
     for (const PaddedTensor& tensor : tensors) {
       if (!p.everything && !tensor.sequences.offsets) continue;
@@ -185,14 +184,18 @@ class Call {
     Sequences &queries = problem.queries, &keys = problem.keys;
     queries.rows = count_of("q", a_.q.size(-3), "rows"), keys.rows = count_of("k", a_.k.size(-3), "rows");
     if (packed_) {
-      JITOPS_CHECK(a_.query_offsets && a_.key_offsets, "packed sequences need cu_seqlens_q and cu_seqlens_k");
+      JITOPS_CHECK(!a_.batch_key_offsets, "packed sequences take cu_seqlens_k, not cu_seqlens_kv");
+      JITOPS_CHECK(a_.query_offsets && a_.packed_key_offsets,
+                   "packed sequences need cu_seqlens_q and cu_seqlens_k");
       JITOPS_CHECK(a_.query_offsets->numel(), "cu_seqlens_q is empty, but must have batch + 1 offsets");
     } else {
       JITOPS_CHECK(!a_.query_starts && !a_.key_starts, "only packed sequences have padded offsets");
+      JITOPS_CHECK(!a_.packed_key_offsets, "a batch takes cu_seqlens_kv, not cu_seqlens_k");
     }
     problem.batch = count_of("q", packed_ ? a_.query_offsets->numel() - 1 : a_.q.size(0), "sequences");
     queries.offsets = offsets("cu_seqlens_q", a_.query_offsets);
-    keys.offsets = offsets(packed_ ? "cu_seqlens_k" : "cu_seqlens_kv", a_.key_offsets);
+    keys.offsets = packed_ ? offsets("cu_seqlens_k", a_.packed_key_offsets)
+                           : offsets("cu_seqlens_kv", a_.batch_key_offsets);
     if (packed_) {
       queries.starts = a_.query_starts ? offsets("cu_seqlens_q_padded", a_.query_starts) : queries.offsets;
       keys.starts = a_.key_starts ? offsets("cu_seqlens_k_padded", a_.key_starts) : keys.offsets;

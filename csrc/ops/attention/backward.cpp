@@ -1,59 +1,99 @@
-// attention_bwd's export. Each kind of library links it with its own run().
+// The backward's export. Each kind of library links it with its own functions of kind.h.
 #include "arguments.h"
 
 namespace attention {
 namespace {
 
-constexpr int kScratchTileRows = 128;
+// Has the kernels write grad_k and grad_v in parts, and then sums those into the caller's tensors.
+class Parts {
+ public:
+  // `others_aligned` is Problem::aligned, but for grad_k and grad_v.
+  Parts(BackwardParams& p, int count, bool others_aligned)
+      : sum_{
+            {{nullptr, p.grad_k, uint32_t(p.head_qk / 8), 0}, {nullptr, p.grad_v, uint32_t(p.head_v / 8), 0}},
+            uint32_t(p.keys.rows),
+            uint32_t(p.key_heads),
+            count,
+            p.aligned} {
+    p.grad_heads = p.key_heads * count;
+    if (count == 1) return;
+    p.grad_k = dense_rows<Element>(p, p.keys, p.grad_heads, p.head_qk);
+    p.grad_v = dense_rows<Element>(p, p.keys, p.grad_heads, p.head_v);
+    p.aligned = others_aligned;
+    heads_ = batch_entries(p) * p.keys.rows * p.key_heads;
+  }
 
-int grad_heads_of(Tensor grad_k, const Problem& problem) {
-  const int64_t heads = grad_k.ndim() < 2 ? 0 : grad_k.size(-2);
-  const bool shares_heads = heads && heads % problem.key_heads == 0 && problem.heads % heads == 0;
-  return shares_heads ? int(heads) : problem.key_heads;
-}
+  // One allocation holds the kind's scratch, and then the parts.
+  void allocate(BackwardParams& p, int64_t scratch_bytes) {
+    const int64_t start =
+        rows::ceil_div(scratch_bytes, JITOPS_WORKSPACE_ALIGNMENT) * JITOPS_WORKSPACE_ALIGNMENT;
+    const int64_t parts = heads_ * sum_.parts;
+    auto* memory =
+        static_cast<char*>(jitops::workspace(start + parts * (p.head_qk + p.head_v) * sizeof(Element)));
+    p.scratch = reinterpret_cast<float*>(memory);
+    if (!parts) return;
+    sum_.tensors[0].parts = p.grad_k.data = reinterpret_cast<Element*>(memory + start);
+    sum_.tensors[1].parts = p.grad_v.data = p.grad_k.data + parts * p.head_qk;
+  }
 
-void backward(MutTensor scratch, MutTensor grad_q, MutTensor grad_k, MutTensor grad_v,
-              Optional<MutTensor> grad_bias, Tensor grad_out, Optional<Tensor> grad_lse, Tensor out,
-              Tensor lse, Tensor q, Tensor k, Tensor v, Optional<Tensor> query_offsets,
-              Optional<Tensor> key_offsets, Optional<Tensor> query_starts, Optional<Tensor> key_starts,
-              Optional<Tensor> bias, Optional<Tensor> slopes, Optional<Tensor> seed, float scale,
-              int64_t left, int64_t right, bool top_left, float soft_cap, float dropout, bool deterministic) {
-  Call call({q, k, v, query_offsets, key_offsets, query_starts, key_starts, bias, slopes, seed, scale, left,
-             right, top_left, soft_cap, dropout});
+  // Only few keys have parts, or those that AITER's objects can address, so 32 bits count the threads.
+  void sum() {
+    static jitops::Kernel<SumParams> sum_parts("padding", "sum_parts");
+    uint32_t most = 0;
+    for (SummedTensor& tensor : sum_.tensors)
+      if ((tensor.threads = heads_ * tensor.groups) > most) most = tensor.threads;
+    sum_parts({{rows::ceil_div(most, kSumThreads), 2}, kSumThreads, 0, true}, sum_);
+  }
+
+ private:
+  SumParams sum_;
+  int64_t heads_ = 0;  // in all rows of grad_k, or 0 if it comes whole
+};
+
+// The parameters are those of the op in jitops/families/attention/backward.py.
+void backward(MutTensor dq, MutTensor dk, MutTensor dv, Optional<MutTensor> dbias, Tensor dout,
+              Optional<Tensor> dlse, Tensor out, Tensor softmax_lse, Tensor q, Tensor k, Tensor v,
+              Optional<Tensor> cu_seqlens_q, Optional<Tensor> cu_seqlens_k, Optional<Tensor> cu_seqlens_kv,
+              Optional<Tensor> cu_seqlens_q_padded, Optional<Tensor> cu_seqlens_k_padded,
+              Optional<Tensor> bias, Optional<Tensor> alibi_slopes, Optional<Tensor> dropout_seed,
+              float softmax_scale, int64_t window_size_left, int64_t window_size_right, bool top_left,
+              float logits_soft_cap, float dropout_p, bool deterministic) {
+  Call call({q, k, v, cu_seqlens_q, cu_seqlens_k, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_k_padded,
+             bias, alibi_slopes, dropout_seed, softmax_scale, window_size_left, window_size_right, top_left,
+             logits_soft_cap, dropout_p});
   const Problem& problem = call.problem;
   const Sequences &queries = problem.queries, &keys = problem.keys;
   BackwardParams p{};
   p.extras = call.extras;
   p.deterministic = deterministic;
   p.out = call.rows<const Element>("out", out, queries, problem.heads, problem.head_v);
-  p.grad_out = call.rows<const Element>("dout", grad_out, queries, problem.heads, problem.head_v);
-  p.lse = call.row_values<const float>("softmax_lse", lse);
-  if (grad_lse) p.grad_lse = call.row_values<const float>("dlse", *grad_lse);
-  p.grad_heads = grad_heads_of(grad_k, problem);
-  p.grad_q = call.rows<Element>("dq", grad_q, queries, problem.heads, problem.head_qk);
-  p.grad_k = call.rows<Element>("dk", grad_k, keys, p.grad_heads, problem.head_qk);
-  p.grad_v = call.rows<Element>("dv", grad_v, keys, p.grad_heads, problem.head_v);
-  if (grad_bias) p.grad_bias = call.grad_bias(*grad_bias);
-  rows::check_dtype<float>("scratch", scratch);
-  call.check_outputs(5, {{"dq", grad_q},
-                         {"dk", grad_k},
-                         {"dv", grad_v},
-                         {"dbias", grad_bias ? Optional<Tensor>(*grad_bias) : Optional<Tensor>()},
-                         {"scratch", scratch},
-                         {"dout", grad_out},
-                         {"dlse", grad_lse},
+  p.grad_out = call.rows<const Element>("dout", dout, queries, problem.heads, problem.head_v);
+  p.lse = call.row_values<const float>("softmax_lse", softmax_lse);
+  if (dlse) p.grad_lse = call.row_values<const float>("dlse", *dlse);
+  p.grad_q = call.rows<Element>("dq", dq, queries, problem.heads, problem.head_qk);
+  const bool others_aligned = problem.aligned;
+  p.grad_k = call.rows<Element>("dk", dk, keys, problem.key_heads, problem.head_qk);
+  p.grad_v = call.rows<Element>("dv", dv, keys, problem.key_heads, problem.head_v);
+  if (dbias) p.grad_bias = call.grad_bias(*dbias);
+  call.check_outputs(4, {{"dq", dq},
+                         {"dk", dk},
+                         {"dv", dv},
+                         {"dbias", dbias ? Optional<Tensor>(*dbias) : Optional<Tensor>()},
+                         {"dout", dout},
+                         {"dlse", dlse},
                          {"out", out},
-                         {"softmax_lse", lse}});
-  p.scratch = scratch.data<float>();
-  p.scratch_floats = 4 + (kHeadQK + 3) * kScratchTileRows *
-                             tile_count(queries, problem.batch, kScratchTileRows) * problem.heads;
-  call.use_scratch(scratch, p.scratch_floats);
-  call.fill_padding({{queries, p.grad_q, {}, problem.heads, problem.head_qk},
-                     {keys, p.grad_k, {}, p.grad_heads, problem.head_qk},
-                     {keys, p.grad_v, {}, p.grad_heads, problem.head_v}});
-  if (call.is_empty()) return;
+                         {"softmax_lse", softmax_lse}});
   static_cast<Problem&>(p) = problem;
+
+  Parts parts(p, call.is_empty() ? 1 : parts_for(p), others_aligned);
+  if (!call.is_empty()) parts.allocate(p, accept(p));
+  call.cut_to_bias(p);
+  call.fill_padding(p, {{p.queries, p.grad_q, {}, p.heads, p.head_qk},
+                        {p.keys, p.grad_k, {}, p.grad_heads, p.head_qk},
+                        {p.keys, p.grad_v, {}, p.grad_heads, p.head_v}});
+  if (call.is_empty()) return;
   run(p);
+  parts.sum();
 }
 JITOPS_EXPORT(backward);
 

@@ -1,28 +1,50 @@
-// attention's export. Each kind of library links it with its own run().
+// The forward's exports. Each kind of library links them with its own functions of kind.h.
 #include "arguments.h"
 
 namespace attention {
 namespace {
 
-void forward(MutTensor out, MutTensor lse, MutTensor scratch, Tensor q, Tensor k, Tensor v,
-             Optional<Tensor> query_offsets, Optional<Tensor> key_offsets, Optional<Tensor> query_starts,
-             Optional<Tensor> key_starts, Optional<Tensor> bias, Optional<Tensor> slopes,
-             Optional<Tensor> seed, float scale, int64_t left, int64_t right, bool top_left, float soft_cap,
-             float dropout, bool /* deterministic */) {
-  Call call({q, k, v, query_offsets, key_offsets, query_starts, key_starts, bias, slopes, seed, scale, left,
-             right, top_left, soft_cap, dropout});
+// One allocation serves both needs.
+void provide(ForwardParams& p, ForwardNeeds needs) {
+  const int64_t rows = p.queries.rows, entries = batch_entries(p);
+  const int64_t floats = needs.lse && !p.lse.data ? entries * p.heads * rows : 0;
+  if (!floats && !needs.counter) return;
+  auto* memory = static_cast<float*>(jitops::workspace((floats + needs.counter) * sizeof(float)));
+  if (floats) p.lse = {memory, entries > 1 ? p.heads * rows : 0, rows > 1, p.heads > 1 ? rows : 0};
+  if (needs.counter) p.counter = reinterpret_cast<uint32_t*>(memory + floats);
+}
+
+void attend(MutTensor out, Optional<Tensor> lse, const Arguments& arguments) {
+  Call call(arguments);
   const Problem& problem = call.problem;
   const auto out_rows = call.rows<Element>("out", out, problem.queries, problem.heads, problem.head_v);
-  const auto lse_rows = call.row_values<float>("softmax_lse", lse);
-  rows::check_dtype<int32_t>("scratch", scratch);
-  call.check_outputs(3, {{"out", out}, {"softmax_lse", lse}, {"scratch", scratch}});
-  call.use_scratch(scratch, 1);
-  call.fill_padding({{problem.queries, out_rows, lse_rows, problem.heads, problem.head_v}});
-  if (!call.is_empty())
-    run(ForwardParams{problem, call.extras, out_rows, lse_rows, static_cast<uint32_t*>(scratch.raw_data()),
-                      scratch.numel()});
+  const auto lse_rows = lse ? call.row_values<float>("softmax_lse", *lse) : Rows<float>{};
+  call.check_outputs(2, {{"out", out}, {"softmax_lse", lse}});
+  ForwardParams p{problem, call.extras, out_rows, lse_rows, nullptr};
+  if (!call.is_empty()) provide(p, accept(p));
+  call.cut_to_bias(p);
+  call.fill_padding(p, {{p.queries, out_rows, lse_rows, p.heads, p.head_v}}, p.counter);
+  if (!call.is_empty()) run(p);
 }
-JITOPS_EXPORT(forward);
+
+// The parameters are those of the ops in jitops/families/attention/forward.py. Only the backward looks at the
+// last one.
+template <class... Lse>
+struct Forward {
+  static void call(MutTensor out, Lse... lse, Tensor q, Tensor k, Tensor v, Optional<Tensor> cu_seqlens_q,
+                   Optional<Tensor> cu_seqlens_k, Optional<Tensor> cu_seqlens_kv,
+                   Optional<Tensor> cu_seqlens_q_padded, Optional<Tensor> cu_seqlens_k_padded,
+                   Optional<Tensor> bias, Optional<Tensor> alibi_slopes, Optional<Tensor> dropout_seed,
+                   float softmax_scale, int64_t window_size_left, int64_t window_size_right, bool top_left,
+                   float logits_soft_cap, float dropout_p, bool /* deterministic */) {
+    attend(out, Optional<Tensor>(lse...),
+           {q, k, v, cu_seqlens_q, cu_seqlens_k, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_k_padded,
+            bias, alibi_slopes, dropout_seed, softmax_scale, window_size_left, window_size_right, top_left,
+            logits_soft_cap, dropout_p});
+  }
+};
+JITOPS_EXPORT_AS(forward, Forward<MutTensor>::call);
+JITOPS_EXPORT_AS(forward_without_lse, Forward<>::call);
 
 }  // namespace
 }  // namespace attention

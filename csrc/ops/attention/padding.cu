@@ -1,5 +1,7 @@
-// The rows that belong to no sequence, which attention's own kernels never touch.
+// The kernels around attention's own: for the rows in no sequence, and for gradients that come in parts.
 #include "padding.h"
+
+#include <jitops/convert.h>
 
 #include "sequences.h"
 
@@ -17,9 +19,11 @@ JITOPS_DEVICE bool is_padding(const Sequences& sequences, int batch, int entry, 
   return row < span.start || row >= span.start + span.length;
 }
 
-struct alignas(16) Group {
-  Element elements[8];
-};
+JITOPS_DEVICE void write_group(Element* first, jitops::Packed<Element, 8> group, bool aligned) {
+  if (aligned) return jitops::store(first, group);
+  JITOPS_UNROLL
+  for (int i = 0; i < 8; ++i) first[i] = group[i];
+}
 
 // Shared by `threads` threads, of which this is `thread`.
 JITOPS_DEVICE void fill_row(const PaddedTensor& tensor, bool aligned, int entry, int row, int thread,
@@ -27,11 +31,7 @@ JITOPS_DEVICE void fill_row(const PaddedTensor& tensor, bool aligned, int entry,
   const int groups = tensor.width / 8;
   for (int i = thread; i < tensor.heads * groups; i += threads) {
     const int head = i / groups, group = i % groups;
-    Element* first = tensor.rows.at(row, entry, head) + group * 8;
-    if (aligned)
-      *reinterpret_cast<Group*>(first) = {};
-    else
-      for (int j = 0; j < 8; ++j) first[j] = {};
+    write_group(tensor.rows.at(row, entry, head) + group * 8, {}, aligned);
     if (tensor.lse.data && group == 0)
       *tensor.lse.at(row, entry, head) = jitops::bit_cast<float>(0xff800000u);  // -inf
   }
@@ -43,6 +43,7 @@ extern "C" __global__ void __launch_bounds__(kPaddingThreads) fill_padding(const
   constexpr int kRowThreads = 32;
   __shared__ bool padded[kPaddingRows];
   jitops::await_previous_kernel();
+  if (p.counter && blockIdx.x + blockIdx.y + threadIdx.x == 0) *p.counter = 0;
   const PaddedTensor tensor = blockIdx.y == 0 ? p.tensors[0] : blockIdx.y == 1 ? p.tensors[1] : p.tensors[2];
   const Sequences& sequences = tensor.sequences;
   const int thread = threadIdx.x, steps = (sequences.rows + kPaddingRows - 1) / kPaddingRows;
@@ -65,6 +66,33 @@ extern "C" __global__ void shorten_sequences(const ShorteningParams p) {
   uint32_t total = p.offsets[side][0] = 0;
   for (int b = 0; b < p.batch; ++b)
     p.offsets[side][b + 1] = total += clamp(span_of(p.sequences[side], b).length, 0, p.longest[side]);
+}
+
+// In fp32 and in a fixed order.
+extern "C" __global__ void __launch_bounds__(kSumThreads) sum_parts(const SumParams p) {
+  constexpr int kLoadsInFlight = 4;
+  jitops::await_previous_kernel();
+  const SummedTensor tensor = blockIdx.y == 0 ? p.tensors[0] : p.tensors[1];
+  const uint32_t thread = blockIdx.x * kSumThreads + threadIdx.x;
+  if (thread >= tensor.threads) return;
+  const uint32_t head = thread / tensor.groups, row = head / p.key_heads;
+  const int width = tensor.groups * 8, feature = thread % tensor.groups * 8;
+  const Element* first = tensor.parts + int64_t(head) * p.parts * width + feature;
+  jitops::Vector<float, 8> sum{};
+  for (int part = 0; part < p.parts; part += kLoadsInFlight) {
+    jitops::Packed<Element, 8> held[kLoadsInFlight] = {};
+    JITOPS_UNROLL
+    for (int i = 0; i < kLoadsInFlight; ++i)
+      if (part + i < p.parts) held[i] = jitops::load<8>(first + (part + i) * width);
+    JITOPS_UNROLL
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const auto term = jitops::to_float(held[i]);
+      JITOPS_UNROLL
+      for (int j = 0; j < 8; ++j) sum[j] += term[j];
+    }
+  }
+  write_group(tensor.sums.at(row % p.rows, row / p.rows, head % p.key_heads) + feature,
+              jitops::from_float<Element>(sum), p.aligned);
 }
 
 }  // namespace attention

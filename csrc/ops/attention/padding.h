@@ -20,6 +20,7 @@ struct PaddingParams {
   int batch;
   bool everything;  // whether all rows count as padding
   bool aligned;
+  uint32_t* counter;  // zeroed if present, which saves a launch
 };
 
 // Of queries, then of keys.
@@ -28,6 +29,24 @@ struct ShorteningParams {
   int longest[2];
   int32_t* offsets[2];
   int batch;
+};
+
+inline constexpr int kSumThreads = 256;
+
+// A thread sums eight features.
+struct SummedTensor {
+  const Element* parts;  // [batch, row, key head, part, feature], contiguous
+  Rows<Element> sums;
+  uint32_t groups;   // of eight features, in a head
+  uint32_t threads;  // in all
+};
+
+// A grid has a row of blocks for grad_k, and one for grad_v.
+struct SumParams {
+  SummedTensor tensors[2];
+  uint32_t rows, key_heads;
+  int parts;
+  bool aligned;  // of the sums
 };
 
 }  // namespace attention

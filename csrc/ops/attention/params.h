@@ -65,9 +65,8 @@ struct Extras {
 struct ForwardParams : Problem {
   Extras extras;
   Rows<Element> out;
-  Rows<float> lse;
-  uint32_t* scratch;      // one word, uninitialised
-  int64_t scratch_words;  // more, for a kind that is called with scratch of its own
+  Rows<float> lse;    // absent if neither the caller nor the kind needs it
+  uint32_t* counter;  // if the kind needs it: 0 where the queries have offsets, and else uninitialised
 };
 
 struct BackwardParams : Problem {
@@ -80,13 +79,7 @@ struct BackwardParams : Problem {
   int grad_heads;
   Scores<float> grad_bias;  // if present, zeroed and not broadcast
   bool deterministic;
-  float* scratch;  // uninitialised: 4 floats, and kHeadQK + 3 for each row and head of 128-row query tiles
-  int64_t scratch_floats;
+  float* scratch;  // uninitialised
 };
-
-// Each kind of library defines its own. The arguments are checked, the sequences' padding is dealt with, and
-// there is at least one query row and one key row.
-void run(const ForwardParams& params);
-void run(const BackwardParams& params);
 
 }  // namespace attention

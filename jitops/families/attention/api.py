@@ -11,9 +11,10 @@ from torch import Tensor
 from jitops.families.arguments import check_integer, given
 from jitops.families.attention import inputs
 from jitops.families.attention.backward import gradients
-from jitops.families.attention.call import Call
-from jitops.families.attention.forward import attention_forward, attention_forward_out, new_lse_and_scratch
-from jitops.families.attention.names import respell, spelled
+from jitops.families.attention.call import Call, for_ops, new_lse
+from jitops.families.attention.forward import attention, attention_into, attention_with_lse
+from jitops.families.attention.inputs import NO_WINDOW, WIDEST_WINDOW, usual
+from jitops.families.attention.released import attention_backward, attention_forward, attention_forward_out  # noqa: F401
 
 __all__ = ["flash_attn_backward", "flash_attn_func", "flash_attn_varlen_backward", "flash_attn_varlen_func"]
 
@@ -22,8 +23,6 @@ Window = Sequence[int] | Tensor
 QKV = tuple[Tensor, Tensor, Tensor]
 Offsets = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
-_WIDEST_WINDOW = 1 << 29
-_OPTIONAL_TENSORS = ("query_offsets", "key_offsets", "query_starts", "key_starts", "bias", "slopes", "seed")
 _NUMBERS = (float, int, torch.SymFloat, numbers.Real)
 
 
@@ -34,7 +33,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Window = (-1, -1, 0),
+    window_size: Window = NO_WINDOW,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = True,
@@ -55,6 +54,11 @@ def flash_attn_func(
     cu_seqlens_q and cu_seqlens_kv are running totals of the lengths in use: later rows are padding.
     """
     _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, sink_ptr, num_splits)
+    scoring = usual(q, k, v, 4, softmax_scale, causal, window_size, causal_align)
+    if scoring and bias is None and dropout_p == 0:
+        offsets = (cu_seqlens_q, None, cu_seqlens_kv, None, None)
+        arguments = (q, k, v, *offsets, None, alibi_slopes, dropout_seed, *scoring, 0.0, 0.0, deterministic)
+        return _attend(arguments, q, k, v, return_lse)
     call = _call(
         4,
         (q, k, v),
@@ -85,7 +89,7 @@ def flash_attn_varlen_func(
     softmax_scale: float | None = None,
     logits_soft_cap: float = 0.0,
     causal: bool = False,
-    window_size: Window = (-1, -1, 0),
+    window_size: Window = NO_WINDOW,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -109,6 +113,11 @@ def flash_attn_varlen_func(
     if block_table is not None:
         raise NotImplementedError("attention has no paged KV cache: block_table must be None")
     _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, sink_ptr, 0)
+    scoring = usual(q, k, v, 3, softmax_scale, causal, window_size, causal_align)
+    if scoring and bias is None and out is None and dropout_p == logits_soft_cap == 0:
+        places = (cu_seqlens_q, cu_seqlens_k, None, cu_seqlens_q_padded, cu_seqlens_k_padded)
+        arguments = (q, k, v, *places, None, alibi_slopes, dropout_seed, *scoring, 0.0, 0.0, deterministic)
+        return _attend(arguments, q, k, v, return_lse)
     offsets = (cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
     call = _call(
         3,
@@ -143,7 +152,7 @@ def flash_attn_backward(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Window = (-1, -1, 0),
+    window_size: Window = NO_WINDOW,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = True,
@@ -193,7 +202,7 @@ def flash_attn_varlen_backward(
     softmax_scale: float | None = None,
     logits_soft_cap: float = 0.0,
     causal: bool = False,
-    window_size: Window = (-1, -1, 0),
+    window_size: Window = NO_WINDOW,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -232,7 +241,8 @@ def _refuse_unimplemented(probabilities: bool, rounding: int, sinks: Tensor | No
         raise ValueError(f"how_v3_bf16_cvt must be 0 or 1, not {rounding!r}")
     if sinks is not None:
         raise NotImplementedError("attention has no sinks: sink_ptr must be None")
-    check_integer("num_splits", splits)
+    if type(splits) is not int:
+        check_integer("num_splits", splits)
     if splits > 1:
         raise NotImplementedError("attention does not split keys: num_splits must be 0 or 1")
     if splits < 0:
@@ -265,8 +275,8 @@ def _mask(causal: bool, window_size: Window, alignment: str) -> tuple[int, int, 
         raise NotImplementedError("attention has no sinks: the third element of window_size must be 0")
     if alignment not in ("bottom_right", "top_left"):
         raise ValueError(f"causal_align must be 'bottom_right' or 'top_left', not {alignment!r}")
-    right = 0 if causal else min(window[1], _WIDEST_WINDOW)
-    return min(window[0], _WIDEST_WINDOW), right, alignment == "top_left"
+    right = 0 if causal else min(window[1], WIDEST_WINDOW)
+    return min(window[0], WIDEST_WINDOW), right, alignment == "top_left"
 
 
 def _seed(q: Tensor, dropout_p: float, seed: Tensor | None) -> Tensor | None:
@@ -325,20 +335,11 @@ def _call(
     q, k, v = inputs.for_kernels(q, k, v, head_qk)
     if bias is not None and bias.dtype != q.dtype:
         bias = inputs.autocast(bias, torch.float32)
-    _check_types(ndim, (*offsets, bias, slopes, seed), scale, soft_cap, dropout)
-    return Call(q, k, v, *offsets, bias, slopes, seed, scale, *mask, soft_cap, dropout, deterministic)
-
-
-def _check_types(
-    ndim: int, tensors: Sequence[Tensor | None], scale: float, soft_cap: float, dropout: float
-) -> None:
-    """Before the table and the stubs look at these."""
-    for index, tensor in enumerate(tensors):
-        if tensor is not None and not isinstance(tensor, Tensor):
-            given(spelled(_OPTIONAL_TENSORS[index], ndim), tensor)
+    # Before the table looks at these.
     for name, number in (("softmax_scale", scale), ("logits_soft_cap", soft_cap), ("dropout_p", dropout)):
         if not isinstance(number, _NUMBERS):
             raise TypeError(f"{name} must be a number, not {type(number)}")
+    return Call(q, k, v, *offsets, bias, slopes, seed, scale, *mask, soft_cap, dropout, deterministic)
 
 
 def _check_output(name: str, tensor: Tensor, like: Tensor, shape: Sequence[int], cast: Tensor) -> None:
@@ -353,19 +354,23 @@ def _check_output(name: str, tensor: Tensor, like: Tensor, shape: Sequence[int],
         raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device}")
 
 
+def _attend(arguments: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -> Any:
+    """Makes an LSE only for the caller, or for a backward."""
+    if return_lse:
+        return attention_with_lse(*arguments)
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
+        return attention_with_lse(*arguments)[0]
+    return attention(*arguments)
+
+
 def _forward(call: Call, q: Tensor, v: Tensor, out: Tensor | None) -> tuple[Tensor, Tensor]:
     """The output and the LSE. q and v are as the caller gave them."""
     if out is not None:
         _check_output("out", out, q, (*q.shape[:-1], v.shape[-1]), call.q)
-    try:
-        if out is not None and _can_write(out, call):
-            lse, scratch = new_lse_and_scratch(call.q, call.query_offsets, call.bias)
-            attention_forward_out(out, lse, scratch, *call)
+        if _can_write(out, call):
+            attention_into(out, lse := new_lse(call.q), *for_ops(call))
             return out, lse
-        result, lse, _ = attention_forward(*call)
-    except Exception as error:
-        respell(error, q.ndim)
-        raise
+    result, lse = attention_with_lse(*for_ops(call))
     if call.v is not v:
         result = inputs.unpadded(result, v.shape[-1])
     return result if out is None else out.copy_(result), lse
@@ -419,21 +424,17 @@ def _backward(
             _check_output(name, tensor, like, like.shape, cast)
     if dbias is not None and bias is not None:
         _check_output("dbias", dbias, bias, bias.shape, bias)
-    # The export does not see dk and dv when torch sums their parts.
+        if call.query_offsets is not None:
+            given("cu_seqlens_q", call.query_offsets)
+    # The export does not see a dk and dv that are written by a copy.
     if into[1] is not None and into[1] is into[2] and into[1].numel():
         raise ValueError("dk overlaps dv")
-    given("softmax_lse", lse)
-    if grad_lse is not None:
-        given("dlse", grad_lse)
     out, grad_out = _upstream("out", out, call, qkv[2]), _upstream("dout", grad_out, call, qkv[2])
-    direct = [x if x is not None and _is_like(x, like) else None for x, like in zip(into, taken, strict=True)]
-    try:
-        *written, grad_bias = gradients(
-            call, out, lse, grad_out, grad_lse, with_bias=dbias is not None, into=direct
-        )
-    except Exception as error:
-        respell(error, call.q.ndim)
-        raise
+    direct = [
+        x if x is not None and _is_like(x, like) and x.stride(-1) == 1 else None
+        for x, like in zip(into, taken, strict=True)
+    ]
+    *written, grad_bias = gradients(for_ops(call), out, lse, grad_out, grad_lse, dbias is not None, direct)
     dq, dk, dv = map(_gradient, written, qkv, taken, into)
     if dbias is not None and grad_bias is not None:
         if bias_rows is not None:

@@ -1,12 +1,13 @@
-"""One call of attention, as its ops, its table and its reference all see it."""
+"""One call of attention, as its reference sees it, and as its ops take it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, sym_max
 
 
 class Call(NamedTuple):
-    """The last arguments of both exports: see Arguments in csrc/ops/attention/arguments.h."""
+    """See Arguments in csrc/ops/attention/arguments.h."""
 
     q: Tensor
     k: Tensor
@@ -31,9 +32,29 @@ def batch_of(q: Tensor, query_offsets: Tensor | None) -> int:
     return sym_max(query_offsets.numel() - 1, 0) if q.ndim == 3 and query_offsets is not None else q.shape[0]
 
 
-def shortened_offset_words(q: Tensor, query_offsets: Tensor | None, bias: Tensor | None) -> int:
-    """The scratch that the exports need for themselves: see Call::use_scratch."""
-    return 2 * (batch_of(q, query_offsets) + 1) if bias is not None and q.ndim == 3 else 0
+def for_ops(call: Call) -> tuple[Any, ...]:
+    """The ops name each argument as the user did, so they have both cu_seqlens_k and cu_seqlens_kv."""
+    # The torch.compile of torch 2.6 can neither slice a NamedTuple nor call its _replace.
+    q, k, v, query_offsets, key_offsets, *others = call
+    return q, k, v, query_offsets, *((key_offsets, None) if q.ndim == 3 else (None, key_offsets)), *others
+
+
+def from_ops(*arguments: Any) -> Call:
+    q, k, v, query_offsets, packed_key_offsets, batch_key_offsets, *others = arguments
+    return Call(q, k, v, query_offsets, packed_key_offsets if q.ndim == 3 else batch_key_offsets, *others)
+
+
+def new_rows(like: Tensor, width: int) -> Tensor:
+    """A contiguous tensor like this one, with heads of that width. Not for Dynamo to trace."""
+    # The quicker way, but its tests could tie a graph to the strides of a fake tensor.
+    if type(like) is Tensor and like.is_contiguous() and like.shape[-1] == width:
+        return torch.empty_like(like)
+    return like.new_empty(*like.shape[:-1], width)
+
+
+def new_lse(q: Tensor) -> Tensor:
+    *batch, rows, heads, _ = q.shape
+    return q.new_empty(*batch, heads, rows, dtype=torch.float32)
 
 
 def with_adjacent_features(tensor: Tensor) -> Tensor:

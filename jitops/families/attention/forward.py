@@ -6,124 +6,128 @@ import torch
 from torch import Tensor
 
 from jitops.base import torch_private
-from jitops.families.attention import backward as attention_bwd
 from jitops.families.attention import reference
-from jitops.families.attention.call import Call, shortened_offset_words
-from jitops.families.attention.modules import portable_forward
-from jitops.families.attention.table import choose
+from jitops.families.attention.backward import BIAS, gradients
+from jitops.families.attention.call import from_ops, new_lse, new_rows
+from jitops.families.attention.table import FORWARD
 from jitops.pytorch.op import op
 
-_TENSOR_COUNT = Call._fields.index("scale")
-_BIAS, _SLOPES = Call._fields.index("bias"), Call._fields.index("slopes")
+_SLOPES, _TENSOR_COUNT = BIAS + 1, BIAS + 3
 
 
-def _in_torch(out: Tensor, lse: Tensor, scratch: Tensor, *call: Any) -> None:
-    attention_bwd.follow_into_torch(Call(*call))
-    for tensor, values in zip((out, lse), reference.attention_forward(*call), strict=True):
+def _in_torch(out: Tensor, lse: Tensor, *arguments: Any) -> None:
+    for tensor, values in zip((out, lse), reference.attention_forward(*from_ops(*arguments)), strict=True):
         tensor.copy_(values)
 
 
-def new_lse_and_scratch(
-    q: Tensor, query_offsets: Tensor | None, bias: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    *batch, rows, heads, _ = q.shape
-    return (
-        q.new_empty((*batch, heads, rows), dtype=torch.float32),
-        q.new_empty(1 + shortened_offset_words(q, query_offsets, bias), dtype=torch.int32),
-    )
+def _in_torch_without_lse(out: Tensor, *arguments: Any) -> None:
+    out.copy_(reference.attention_forward(*from_ops(*arguments))[0])
 
 
-@op(
-    portable_forward,
-    export="forward",
-    variant=lambda *call: choose("forward", Call(*call)),
-    fallback=_in_torch,
-)
-def attention_forward(
+@op(FORWARD, export="forward_without_lse", fallback=_in_torch_without_lse)
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    query_offsets: Tensor | None,
-    key_offsets: Tensor | None,
-    query_starts: Tensor | None,
-    key_starts: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    cu_seqlens_kv: Tensor | None,
+    cu_seqlens_q_padded: Tensor | None,
+    cu_seqlens_k_padded: Tensor | None,
     bias: Tensor | None,
-    slopes: Tensor | None,
-    seed: Tensor | None,
-    scale: float,
-    left: int,
-    right: int,
+    alibi_slopes: Tensor | None,
+    dropout_seed: Tensor | None,
+    softmax_scale: float,
+    window_size_left: int,
+    window_size_right: int,
     top_left: bool,
-    soft_cap: float,
-    dropout: float,
+    logits_soft_cap: float,
+    dropout_p: float,
     deterministic: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, its LSE, and scratch memory whose contents mean nothing."""
-    return q.new_empty((*q.shape[:-1], v.shape[-1])), *new_lse_and_scratch(q, query_offsets, bias)
+) -> Tensor:
+    """The output alone. Its backward must run the forward again, for the LSE."""
+    return new_rows(q, v.shape[-1])
 
 
-def _library_for_out(out: Tensor, lse: Tensor, scratch: Tensor, *call: Any) -> Any:
-    return choose("forward", Call(*call), (out,))
-
-
-@op(
-    portable_forward,
-    export="forward",
-    mutates=("out", "lse", "scratch"),
-    variant=_library_for_out,
-    fallback=_in_torch,
-)
-def attention_forward_out(
-    out: Tensor,
-    lse: Tensor,
-    scratch: Tensor,
+@op(FORWARD, export="forward", fallback=_in_torch)
+def attention_with_lse(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    query_offsets: Tensor | None,
-    key_offsets: Tensor | None,
-    query_starts: Tensor | None,
-    key_starts: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    cu_seqlens_kv: Tensor | None,
+    cu_seqlens_q_padded: Tensor | None,
+    cu_seqlens_k_padded: Tensor | None,
     bias: Tensor | None,
-    slopes: Tensor | None,
-    seed: Tensor | None,
-    scale: float,
-    left: int,
-    right: int,
+    alibi_slopes: Tensor | None,
+    dropout_seed: Tensor | None,
+    softmax_scale: float,
+    window_size_left: int,
+    window_size_right: int,
     top_left: bool,
-    soft_cap: float,
-    dropout: float,
+    logits_soft_cap: float,
+    dropout_p: float,
+    deterministic: bool,
+) -> tuple[Tensor, Tensor]:
+    return new_rows(q, v.shape[-1]), new_lse(q)
+
+
+@op(FORWARD, export="forward", mutates=("out", "softmax_lse"), fallback=_in_torch)
+def attention_into(
+    out: Tensor,
+    softmax_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    cu_seqlens_kv: Tensor | None,
+    cu_seqlens_q_padded: Tensor | None,
+    cu_seqlens_k_padded: Tensor | None,
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    dropout_seed: Tensor | None,
+    softmax_scale: float,
+    window_size_left: int,
+    window_size_right: int,
+    top_left: bool,
+    logits_soft_cap: float,
+    dropout_p: float,
     deterministic: bool,
 ) -> None:
     """The same into given tensors, which autograd cannot follow."""
 
 
-def _save_for_backward(context: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    context.save_for_backward(*output[:2], *inputs[:_TENSOR_COUNT])
+def _save_for_backward(context: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
+    context.save_for_backward(
+        *(output if isinstance(output, tuple) else (None, None)), *inputs[:_TENSOR_COUNT]
+    )
     context.options = inputs[_TENSOR_COUNT:]
     context.set_materialize_grads(False)
 
 
 def _backward(
-    context: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None
+    context: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
-    if context.needs_input_grad[_SLOPES]:
+    needs_grad = context.needs_input_grad
+    if needs_grad[_SLOPES]:
         raise NotImplementedError("attention has no gradient for alibi_slopes: detach them")
     if torch.is_grad_enabled():
         raise NotImplementedError("attention has no second derivative: create_graph must be False")
     out, lse, *tensors = context.saved_tensors
+    arguments = (*tensors, *context.options)
+    if lse is None:
+        out, lse = attention_with_lse(*arguments)
     # The dispatcher would turn the latter, which sgn's backward gives, into zeros with a last stride of 0.
     if grad_out is None or (not torch.compiler.is_compiling() and torch_private.is_zero_tensor(grad_out)):
         grad_out = torch.zeros_like(out)
-    *grad_qkv, grad_bias = attention_bwd.gradients(
-        Call(*tensors, *context.options),
-        out,
-        lse,
-        grad_out,
-        grad_lse,
-        with_bias=context.needs_input_grad[_BIAS],
+    found: list[Tensor | None] = [None] * len(needs_grad)
+    found[0], found[1], found[2], found[BIAS] = gradients(
+        arguments, out, lse, grad_out, grad_lse, needs_grad[BIAS]
     )
-    return *grad_qkv, *(grad_bias if i == _BIAS else None for i in range(3, len(context.needs_input_grad)))
+    return tuple(found)
 
 
-attention_forward.register_autograd(_backward, setup_context=_save_for_backward)
+attention.register_autograd(_backward, setup_context=_save_for_backward)
+attention_with_lse.register_autograd(_backward, setup_context=_save_for_backward)

@@ -1,17 +1,54 @@
 """From the q, k and v that attention is given to those that its kernels take, and back."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitops.families.arguments import given
 from jitops.families.attention.call import with_adjacent_features
-from jitops.families.attention.table import padded_sizes
+from jitops.families.attention.modules import HEAD_SIZES, padded_sizes
 
 _LAYOUTS = {3: "[total, H, D]", 4: "[B, S, H, D]"}
 _CHUNK = 8  # the kernels take heads that are multiples of this
 _AUTOCAST_FROM = (torch.float32, torch.bfloat16, torch.float16)
+_WIDEST_HEAD = HEAD_SIZES[-1][0]
+_DEFAULT_SCALES = {head: head**-0.5 for head in range(_CHUNK, _WIDEST_HEAD + 1, _CHUNK)}
+NO_WINDOW, WIDEST_WINDOW = (-1, -1, 0), 1 << 29
+
+
+def usual(
+    q: Tensor, k: Tensor, v: Tensor, ndim: int, scale: Any, causal: bool, window: Any, alignment: str
+) -> tuple[float, int, int, bool] | None:
+    """For an eager call in which none of these needs converting, Call's scale, left, right and top_left.
+
+    It never raises. Any other call takes the longer way, which also finds what is wrong with it.
+    """
+    if torch.compiler.is_dynamo_compiling() or not (type(q) is type(k) is type(v) is Tensor):
+        return None
+    try:
+        of_q, of_k, of_v = q.stride(), k.stride(), v.stride()
+    except RuntimeError:  # as for some sparse tensors
+        return None
+    if not (len(of_q) == len(of_k) == len(of_v) == ndim and of_q[-1] == of_k[-1] == of_v[-1] == 1):
+        return None
+    default_scale = _DEFAULT_SCALES.get(q.shape[-1])
+    if not (default_scale and v.shape[-1] in _DEFAULT_SCALES):
+        return None
+    if not (q.dtype is k.dtype is v.dtype is not torch.float32 and (scale is None or type(scale) is float)):
+        return None
+    left = right = -1
+    if window is not NO_WINDOW:
+        if type(window) is not tuple or len(window) not in (2, 3):
+            return None
+        left, right, sinks = (*window, 0)[:3]
+        if not (type(left) is type(right) is type(sinks) is int) or sinks or max(left, right) > WIDEST_WINDOW:
+            return None
+    top_left = alignment == "top_left"
+    if not top_left and alignment != "bottom_right":
+        return None
+    return default_scale if scale is None else scale, left, 0 if causal else right, top_left
 
 
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
@@ -53,10 +90,11 @@ def for_kernels(q: Tensor, k: Tensor, v: Tensor, head_qk: int) -> tuple[Tensor, 
     if dtype == torch.float32 or k.dtype != dtype or v.dtype != dtype:
         q, k, v = autocast(q), autocast(k), autocast(v)
     head_v = v.shape[-1]
+    if not (0 < head_qk <= _WIDEST_HEAD and 0 < head_v <= _WIDEST_HEAD):
+        padded_sizes(head_qk, head_v)  # which raises
     if head_qk % _CHUNK == 0 and head_v % _CHUNK == 0:
         return q, k, v
     # Later checks would report the padded sizes, and miss a difference that the padding hides.
-    padded_sizes(head_qk, head_v)
     check_shape("k", k, (*q.shape[:-3], *k.shape[-3:-1], head_qk))
     check_shape("v", v, (*k.shape[:-1], head_v))
     return padded(q), padded(k), padded(v)

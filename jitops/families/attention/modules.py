@@ -10,6 +10,16 @@ HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 _MODULE_NAMES = {"forward": "attention", "backward": "attention_bwd"}
 
 
+def padded_sizes(head_qk: int, head_v: int) -> tuple[int, int]:
+    """The narrowest variant's head sizes that hold these."""
+    for sizes in HEAD_SIZES:
+        if 0 < head_qk <= sizes[0] and 0 < head_v <= sizes[1]:
+            return sizes
+    raise ValueError(
+        f"head sizes must be from 1 to {HEAD_SIZES[-1][0]}, but q's is {head_qk} and v's is {head_v}"
+    )
+
+
 def _module(
     kind: str,
     direction: str,

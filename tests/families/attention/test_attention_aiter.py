@@ -34,9 +34,9 @@ def device(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JITOPS_CACHE_DIR", cache)
         assert cli.main(["build", "--arch", arch, "--aiter-asm", hsa]) == 0
-    with pytest.MonkeyPatch.context() as patch:
+    # The tables forget their choices as a watch begins and ends.
+    with pytest.MonkeyPatch.context() as patch, attention_table.watching():
         patch.setenv("JITOPS_PREBUILT", cache)
-        patch.setattr(attention_table, "_choices", {})
         yield name
     catalogue.bundle.cache_clear()
 

@@ -3,19 +3,19 @@
 import inspect
 import itertools
 import random
+import sys
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import jitops
-from jitops.families.attention import backward as attention_bwd
-from jitops.families.attention import forward as attention_fwd
-from jitops.families.attention import modules, reference
+from jitops.families.attention import modules, reference, released
 from jitops.families.attention import table as attention_table
-from jitops.families.attention.call import Call
+from jitops.families.attention.backward import attention_backward_into
+from jitops.families.attention.call import Call, for_ops, new_lse
+from jitops.families.attention.forward import attention_into
 from jitops.families.attention.reference_dropout import keeps
-from jitops.families.attention.table import Need, Row
 from jitops.ops import mha
 
 from support.attention import (
@@ -27,6 +27,7 @@ from support.attention import (
     each_kind_on_gpu,
     laid_out,
     offsets_of,
+    parts_per_key_head,
     running_on,
 )
 from support.numerics import normal, poisoned
@@ -75,7 +76,7 @@ def test_packed_qkv_and_its_gradient_in_place(device, kind, mode, key_heads):
     copies = [
         event for event in profile.function_events if event.name == "aten::copy_" and not event.cpu_parent
     ]
-    assert len(copies) == (0 if key_heads == 4 else 2)  # of the sums over shares of the query heads
+    assert not copies
     assert not any(event.name == "aten::contiguous" for event in profile.function_events)
     assert all(result is given for result, given in zip(returned, into.values(), strict=True))
     problem.verify({"out": out, "lse": lse, **into})
@@ -116,6 +117,55 @@ def test_unaligned_outputs_take_the_portable_kernels(device):
     assert taken == [("forward", "portable"), ("backward", "portable")]
     problem.verify(outputs)
     assert all(map(margins_are_intact, outputs.values()))
+
+
+@each_kind
+@pytest.mark.parametrize("mode", ["batch", "padded"])
+def test_parts_are_summed_into_unaligned_gradients(device, kind, mode):
+    problem = Problem(Case([(20, 30)] * 2, mode, (12, 2), (64, 40)), device)
+    into = {
+        name: laid_out(torch.full_like(x, NAN), "unaligned")
+        for name, x in (("dk", problem.k), ("dv", problem.v))
+    }
+    with running_on(kind):
+        problem.backward(*problem.forward(), **into)
+    problem.verify(into)
+    assert all(map(margins_are_intact, into.values()))
+
+
+@each_kind
+@pytest.mark.parametrize("mode", ["batch", "lengths", "padded"])
+def test_a_call_that_makes_no_lse(device, kind, mode):
+    # On a GPU, these are more tiles than multiprocessors.
+    heads = (160, 2) if device == "cuda" else (2, 1)
+    problem = Problem(Case([(70, 40)] * 2, mode, heads, options={"causal": True}), device)
+    with running_on(kind):
+        out = problem.forward(return_lse=False)
+        assert torch.equal(out, problem.forward()[0])
+    problem.verify({"out": out})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True}, {"causal": True, "window_size": (5, 0), "softmax_scale": 0.5}], ids=str
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_call_takes_at_most_a_dozen_python_frames(device, packed, options):
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        pytest.skip("this torch hands over its tensors through Python")
+    q, offsets = normal(1, 9, 2, 64, dtype=BF16, device=device), offsets_of([9], device)
+    attend, arguments = (
+        (jitops.flash_attn_varlen_func, (q[0], q[0], q[0], offsets, offsets, 9, 9))
+        if packed
+        else (jitops.flash_attn_func, (q, q, q))
+    )
+    attend(*arguments, **options)
+    frames = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    try:
+        attend(*arguments, **options)
+    finally:
+        sys.setprofile(None)
+    assert frames[0] == attend.__name__ and len(frames) <= 12, frames
 
 
 def test_features_that_are_not_adjacent(device):
@@ -233,15 +283,16 @@ def test_garbage_offsets_stay_in_bounds(device, kind, mode):
         call = call._replace(right=choices.choice([-1, 0]), deterministic=trial % 2 == 0)
         if mode != "lengths" and kind == "portable" and trial > 3:
             call = call._replace(bias=laid_out(torch.zeros(3, 1, 30, 20, device=device), "gaps"))
-        lse, words = attention_fwd.new_lse_and_scratch(call.q, call.query_offsets, call.bias)
-        lse, out, gradients = guarded_floats(lse).zero_(), guarded(), [guarded() for _ in range(3)]
-        backward = (*gradients, None, guarded(torch.randn), None, out, lse, *call)
+        lse, out, gradients = (
+            guarded_floats(new_lse(call.q)).zero_(),
+            guarded(),
+            [guarded() for _ in range(3)],
+        )
         with running_on(kind):
-            attention_table.choose("forward", call).forward(out, lse, words, *call)
-            scratch = guarded_floats(attention_bwd.attention_backward(*backward))
-            attention_table.choose("backward", call).backward(scratch, *backward)
+            attention_into(out, lse, *for_ops(call))
+            attention_backward_into(*gradients, None, guarded(torch.randn), None, out, lse, *for_ops(call))
         assert bool(out.isfinite().all())
-        assert all(map(margins_are_intact, (out, lse, scratch, *gradients)))
+        assert all(map(margins_are_intact, (out, lse, *gradients)))
 
 
 def test_sequences_longer_than_their_bias_are_cut_to_it(device):
@@ -321,61 +372,12 @@ def test_dropout_follows_torchs_generator_and_checkpointing(device):
     assert torch.equal(step(attend), step(lambda x: checkpoint(attend, x, use_reentrant=False)))
 
 
-def test_the_table_takes_the_first_row_that_lacks_nothing(monkeypatch):
-    special = modules._module("special", "forward", [], [(128, 128)])
-    elsewhere = modules._module("elsewhere", "forward", [], archs=["sm_75"])
-    q = torch.zeros(1, 9, 1, 128, dtype=BF16)
-    offsets, plain = offsets_of([9], "cpu"), Call(q, q, q)
-    packed = Call(q[0], q[0], q[0], offsets, offsets)
-    calls = [
-        (Need(0), plain._replace(left=9, right=9, top_left=True, deterministic=True)),
-        (Need(0), plain._replace(k=q.as_strided(q.shape, (1, 128, 3, 1)))),
-        (Need.CAUSAL, plain._replace(right=0, left=50)),
-        (Need.CAUSAL | Need.TOP_LEFT, plain._replace(right=0, top_left=True)),
-        *(
-            (Need.WINDOW, plain._replace(left=left, right=right))
-            for left, right in [(0, 0), (8, -1), (-1, 1)]
-        ),
-        (Need.PACKED, packed),
-        (Need.PACKED | Need.PADDED, packed._replace(key_starts=offsets)),
-        (Need.PADDED, plain._replace(key_offsets=offsets)),
-        *(
-            (Need.EXTRAS, plain._replace(**extra))
-            for extra in [{"bias": q}, {"slopes": q}, {"soft_cap": 1}, {"dropout": 0.1}]
-        ),
-        (Need.UNALIGNED, plain._replace(v=laid_out(q, "unaligned"))),
-        *((Need.NONPOSITIVE_SCALE, plain._replace(scale=scale)) for scale in (0.0, -1.0, 1e-50)),
-        (Need.HUGE_SCALE, plain._replace(scale=3e38)),
-    ]
-    for lack in Need:
-        rows = [Row(elsewhere), Row(special, lacks=lack), Row(modules.portable_forward)]
-        monkeypatch.setitem(attention_table.TABLE, "forward", rows)
-        monkeypatch.setattr(attention_table, "_choices", {})
-        for needs, call in calls:
-            [variant] = attention_table.choose("forward", call).variants
-            assert variant["KERNELS"] == ("portable" if needs & lack else "special"), (lack, needs)
-    with attention_table.watching("portable") as taken:
-        attention_table.choose("forward", plain)
-    assert taken == [("forward", "portable")]
-    for sizes, expected in {
-        (8, 64): (64, 64),
-        (64, 72): (128, 128),
-        (136, 8): (192, 128),
-        (8, 136): (256, 256),
-    }.items():
-        [variant] = attention_table.choose(
-            "forward", Call(*(q.new_zeros(1, 9, 1, sizes[i]) for i in (0, 0, 1)))
-        ).variants
-        assert (int(variant["HEAD_QK"]), int(variant["HEAD_V"])) == expected
-        assert variant["KERNELS"] == ("special" if expected == (128, 128) else "portable")
-
-
 @pytest.mark.parametrize(
     ("keys", "parts"), [(128 * 128, 1), (64 * 128, 2), (33 * 128, 4), (30 * 128, 6), (9, 12), (0, 1)]
 )
 def test_few_keys_share_out_their_query_heads(keys, parts):
     q, k = torch.empty(1, 9, 24, 8), torch.empty(1, keys, 2, 8)
-    assert attention_bwd._parts_per_key_head(q, k) == attention_bwd._parts_per_key_head(q[0], k[0]) == parts
+    assert parts_per_key_head(q, k) == parts_per_key_head(q[0], k[0]) == parts
 
 
 def bad_calls(device):
@@ -383,8 +385,11 @@ def bad_calls(device):
     offsets, floats = offsets_of([2, 3], device), torch.ones(4, device=device)
     endless = k[:, :1].expand(-1, 2**29, -1, -1)
     out, lse = jitops.flash_attn_func(q, k, k, return_lse=True)
-    raw = modules.portable_forward.variant(KERNELS="portable", DTYPE=BF16, HEAD_QK=64, HEAD_V=64).forward
+    library = modules.portable_forward.variant(KERNELS="portable", DTYPE=BF16, HEAD_QK=64, HEAD_V=64)
     words = offsets.new_empty(1)
+
+    def raw(*call, **options):
+        return library.forward(out, lse, *for_ops(Call(*call, **options)))
 
     def attend(q=q, k=k, v=k, **options):
         return jitops.flash_attn_func(q, k, v, **options)
@@ -444,10 +449,10 @@ def bad_calls(device):
             "dq overlaps dout": lambda: backward(dq=out),
             "dbias is given, but bias is not": lambda: backward(dbias=lse),
             "needs a dropout_seed": lambda: backward(dropout_p=0.1),
-            "scratch must be": lambda: raw(out, lse, words[:0], *Call(q, k, k)),
-            "only packed sequences": lambda: raw(out, lse, words, *Call(q, k, k, key_starts=offsets)),
-            "k must have a last stride of 1": lambda: raw(out, lse, words, *Call(q, k.mT.contiguous().mT, k)),
-            "this variant takes": lambda: raw(out, lse, words, *Call(q.repeat(1, 1, 1, 5), k, k)),
+            "scratch must be": lambda: released.attention_forward_out(out, lse, words[:0], *Call(q, k, k)),
+            "only packed sequences": lambda: raw(q, k, k, key_starts=offsets),
+            "k must have a last stride of 1": lambda: raw(q, k.mT.contiguous().mT, k),
+            "this variant takes": lambda: raw(q.repeat(1, 1, 1, 5), k, k),
             **(
                 {"cu_seqlens_k is on cpu": lambda: packed(offsets_k=offsets.cpu())}
                 if device == "cuda"

@@ -3,13 +3,15 @@
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import jitops
-from jitops.families.attention import backward as attention_bwd
-from jitops.families.attention import forward as attention_fwd
-from jitops.families.attention.call import Call
+from jitops.families.attention import released
+from jitops.families.attention.backward import attention_backward_into
+from jitops.families.attention.call import Call, for_ops
+from jitops.families.attention.forward import attention, attention_into, attention_with_lse
 
-from support.attention import Case, Problem, each_kind_on_gpu, offsets_of, running_on
+from support.attention import Case, Problem, each_kind_on_gpu, offsets_of, parts_per_key_head, running_on
 from support.numerics import normal, replay_in_graph
 
 BF16 = torch.bfloat16
@@ -26,15 +28,38 @@ def test_opcheck(device):
     for call in (Call(q, k, v, scale=0.2, right=0, deterministic=True), packed):
         # This also makes scratch memory start alike in the calls that opcheck compares.
         with running_on("portable"):
-            out, lse, scratch = attention_fwd.attention_forward(*call)
+            out, lse, scratch = released.attention_forward(*call)
             gradients = [torch.empty_like(x) for x in call[:3]]
             leaves = [x.clone().requires_grad_() for x in call[:3]]
-            torch.library.opcheck(attention_fwd.attention_forward.overload, (*leaves, *call[3:]))
-            torch.library.opcheck(attention_fwd.attention_forward_out.overload, (out, lse, scratch, *call))
-            backward = (*gradients, None, out.clone(), None, out, lse, *call)
+            torch.library.opcheck(released.attention_forward.overload, (*leaves, *call[3:]))
+            torch.library.opcheck(released.attention_forward_out.overload, (out, lse, scratch, *call))
+            written = (*gradients, None, out.clone(), None, out, lse)
             # The forward's check has traced it already, without comparing its unused scratch memory.
             checks = "test_schema", "test_faketensor"
-            torch.library.opcheck(attention_bwd.attention_backward.overload, backward, test_utils=checks)
+            torch.library.opcheck(released.attention_backward.overload, (*written, *call), test_utils=checks)
+            arguments = for_ops(call)
+            for op in (attention, attention_with_lse):
+                torch.library.opcheck(op.overload, (*leaves, *arguments[3:]), test_utils=checks)
+            torch.library.opcheck(attention_into.overload, (out, lse, *arguments), test_utils=checks)
+            torch.library.opcheck(attention_backward_into.overload, (*written, *arguments), test_utils=checks)
+
+
+def test_the_released_backward_writes_each_part(device):
+    problem = Problem(Case([(20, 30)] * 2, heads=(8, 2)), device)
+    out, lse = problem.forward()
+    parts = [x.new_empty(2, 30, 4, 64) for x in (problem.k, problem.v)]
+    call, dq = Call(problem.q, problem.k, problem.v, scale=0.125), torch.empty_like(problem.q)
+    torch.ops.jitops.attention_backward(dq, *parts, None, problem.grad_out, None, out, lse, *call)
+    problem.k, problem.v = (x.repeat_interleave(2, 2) for x in (problem.k, problem.v))
+    problem.verify({"dq": dq, "dk": parts[0], "dv": parts[1]})
+
+
+def test_a_graph_that_was_traced_with_no_gradient_still_has_one(device):
+    problem = Problem(Case([(20, 30)]), device)
+    graph = make_fx(lambda q, k, v: jitops.flash_attn_func(q, k, v))(problem.q, problem.k, problem.v)
+    assert attention.overload in [node.target for node in graph.graph.nodes]
+    actual = problem.differentiate(lambda q, k, v, _: (graph(q, k, v), q))
+    problem.verify({name: actual[name] for name in ("out", "dq", "dk", "dv")})
 
 
 def test_meta_tensors_give_shapes():
@@ -134,7 +159,7 @@ def test_one_compiled_backward_serves_all_lengths(device, packed, explicit):
         if not explicit:
             results = [torch.autograd.grad(out, leaves, leaves[0].detach()) for out in results]
         assert all(map(torch.equal, *results))
-        parts.add(attention_bwd._parts_per_key_head(*leaves))
+        parts.add(parts_per_key_head(*leaves))
     assert len(parts) > 1
 
 

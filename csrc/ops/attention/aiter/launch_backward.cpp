@@ -5,6 +5,13 @@ namespace attention {
 namespace aiter {
 namespace {
 
+// The scratch has kHeadQK + 3 floats for each of these. A Workspace takes all but one, and a plan the rest.
+int64_t scratch_rows(const Problem& p) {
+  return tile_count(p.queries, p.batch, kSmallestTile) * kSmallestTile * p.heads;
+}
+
+int64_t scratch_floats(const Problem& p) { return 4 + (kHeadQK + 3) * scratch_rows(p); }
+
 Workspace workspace_of(const BackwardParams& p) {
   const int skipped = p.queries.starts ? 0 : Mask::of(p, p.queries.rows, p.keys.rows).blind_queries();
   const int64_t rows = int64_t(p.queries.starts ? 1 : p.batch) * p.heads * (p.queries.rows - skipped);
@@ -25,7 +32,7 @@ void differentiate(const BackwardParams& p, const Workspace& space, bool diagona
   a.k_tile = object.tile * a.k_row.value;
   if (object.packed) {
     float* spare = space.delta + space.rows;
-    const int slots = plan_pieces(p, p.keys, object, spare, p.scratch + p.scratch_floats - spare, a);
+    const int slots = plan_pieces(p, p.keys, object, spare, p.scratch + scratch_floats(p) - spare, a);
     return launch(object, {1, p.heads, slots}, a);
   }
   const Piece piece = Mask::of(p, p.queries.rows, p.keys.rows).key_piece(diagonal);
@@ -40,12 +47,27 @@ void differentiate(const BackwardParams& p, const Workspace& space, bool diagona
 }  // namespace
 }  // namespace aiter
 
+int parts_for(const Problem& p) { return p.heads / p.key_heads; }
+
+int64_t accept(const BackwardParams& p) {
+  using namespace aiter;
+  JITOPS_DECLINE_UNLESS(!p.deterministic, "AITER's backward is not deterministic");
+  decline_unless_covered(p, p.extras, p.keys);
+  decline_unless_addressable(p, "out", p.out, p.queries, p.heads, p.head_v);
+  decline_unless_addressable(p, "dout", p.grad_out, p.queries, p.heads, p.head_v);
+  decline_unless_addressable(p, "dq", p.grad_q, p.queries, p.heads, p.head_qk);
+  decline_unless_addressable(p, "dk", p.grad_k, p.keys, p.heads, p.head_qk);
+  decline_unless_addressable(p, "dv", p.grad_v, p.keys, p.heads, p.head_v);
+  JITOPS_DECLINE_UNLESS(!p.keys.starts || plan_words(p, p.keys) <= scratch_rows(p),
+                        "AITER's backward takes no packed call with so many keys for each query");
+  return scratch_floats(p) * sizeof(float);
+}
+
 void run(const BackwardParams& p) {
   using namespace aiter;
   static jitops::Kernel<BackwardParams, Workspace> prepare("glue", "prepare"),
       narrow("glue", "narrow_grad_q");
   static jitops::Kernel<BackwardParams> clear_unseen_keys("glue", "clear_unseen_keys");
-  JITOPS_CHECK(p.grad_heads == p.heads, "dk and dv must have a head for each of q's");
   const Workspace space = workspace_of(p);
   const jitops::Launch each_row{tile_count(p.queries, p.batch, kGlueRows) * p.heads, kGlueThreads};
   prepare(each_row, p, space);

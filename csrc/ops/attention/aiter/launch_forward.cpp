@@ -11,7 +11,7 @@ uint32_t schedule_of(const Object& object, int heads, int queries) {
   return object.mask != kFull && (heads % 8 || queries > 16384) ? 3 : 5;
 }
 
-void attend(const ForwardParams& p, bool diagonal) {
+void attend(const ForwardParams& p, void* plan, bool diagonal) {
   const Object& object = object_for(p, diagonal ? kBottomRight : kFull);
   auto a = arguments_for<ForwardArguments>(p);
   a.out = p.out.data, a.lse = p.lse.data, a.writes_lse = true;
@@ -20,7 +20,7 @@ void attend(const ForwardParams& p, bool diagonal) {
   a.q_tile = object.tile * a.q_row.value;
   a.schedule = schedule_of(object, p.heads, p.queries.rows);
   if (object.packed) {
-    const int slots = plan_pieces(p, p.queries, object, p.scratch, p.scratch_words, a);
+    const int slots = plan_pieces(p, p.queries, object, plan, plan_words(p, p.queries), a);
     a.queries = object.tile;  // the longest sequence
     return launch(object, {p.heads, slots}, a);
   }
@@ -36,13 +36,20 @@ void attend(const ForwardParams& p, bool diagonal) {
 }  // namespace
 }  // namespace aiter
 
+ForwardNeeds accept(const ForwardParams& p) {
+  aiter::decline_unless_covered(p, p.extras, p.queries);
+  aiter::decline_unless_addressable(p, "out", p.out, p.queries, p.heads, p.head_v);
+  return {true, false};
+}
+
 void run(const ForwardParams& p) {
   using namespace aiter;
   static jitops::Kernel<ForwardParams> clear_blind_queries("glue", "clear_blind_queries");
+  void* plan = p.queries.starts ? jitops::workspace(plan_words(p, p.queries) * sizeof(int32_t)) : nullptr;
   if (p.queries.starts || Mask::of(p, p.queries.rows, p.keys.rows).blind_queries())
     clear_blind_queries({tile_count(p.queries, p.batch, kGlueRows), kGlueThreads}, p);
-  if (is_causal(p)) attend(p, true);
-  if (!is_causal(p) || p.top_left) attend(p, false);
+  if (is_causal(p)) attend(p, plan, true);
+  if (!is_causal(p) || p.top_left) attend(p, plan, false);
 }
 
 }  // namespace attention

@@ -1,11 +1,11 @@
 // Choosing and launching AITER's objects. AITER_OBJECTS comes from
-// jitops/families/attention/aiter/catalogue.py, and jitops/families/attention/aiter/assembly.py lets only the
-// calls come here that they get right.
+// jitops/families/attention/aiter/catalogue.py.
 #pragma once
 
 #include <jitops/launch.h>
 
 #include "arguments.h"
+#include "coverage.h"
 #include "pieces.h"
 
 namespace attention::aiter {
@@ -42,13 +42,33 @@ inline bool is_mi308() {
   return answer > 0;
 }
 
+// What both directions ask of a call. `planned` is the side that packed sequences are cut along.
+inline void decline_unless_covered(const Problem& p, const Extras& extras, const Sequences& planned) {
+  decline_unless_plain(p, extras);
+  bool has_head = false;
+  for (const Object& object : kObjects) has_head |= object.head == p.head_qk;
+  JITOPS_DECLINE_UNLESS(has_head && p.head_v == kHeadV, "AITER's assembly has no heads of these sizes");
+  JITOPS_DECLINE_UNLESS(p.left == kUnbounded && (is_causal(p) || p.right == kUnbounded),
+                        "AITER's assembly takes no window_size");
+  JITOPS_DECLINE_UNLESS(p.queries.starts || (!p.queries.offsets && !p.keys.offsets),
+                        "AITER's assembly takes no lengths in a batch");
+  JITOPS_DECLINE_UNLESS(
+      most_pieces(p, planned) < kLargestGrid && p.queries.rows / kSmallestTile < kLargestGrid,
+      "AITER's assembly cannot take so many tiles");
+  decline_unless_addressable(p, "q", p.q, p.queries, p.heads, p.head_qk);
+  decline_unless_addressable(p, "k", p.k, p.keys, p.key_heads, p.head_qk);
+  decline_unless_addressable(p, "v", p.v, p.keys, p.key_heads, p.head_v);
+  decline_unless_addressable(p, "a contiguous q", dense_rows<Element>(p, p.queries, p.heads, p.head_qk),
+                             p.queries, p.heads, p.head_qk);
+}
+
 inline const Object& object_for(const Problem& p, int mask) {
   const Object* found = nullptr;
   for (const Object& object : kObjects)
     if (object.head == p.head_qk && object.mask == mask && object.packed == bool(p.queries.starts) &&
         (object.for_mi308 ? is_mi308() : !found))
       found = &object;
-  JITOPS_CHECK(found && p.head_v == kHeadV && p.aligned, "AITER's assembly does not cover this call");
+  JITOPS_CHECK(found, "AITER's assembly does not cover this call");
   return *found;
 }
 
@@ -79,14 +99,7 @@ int plan_pieces(const Problem& p, const Sequences& side, const Object& object, v
 template <class Type>
 void set_strides(const Problem& p, Rows<Type> rows, int heads, int width, Word& batch, Word& row,
                  Word& head) {
-  // The objects bound a head by its rows times their stride, less its offset along the axes with no larger
-  // stride. So even a single row needs a stride, and one that spans those axes.
-  const int64_t strides[] = {rows.head_stride, rows.batch_stride}, sizes[] = {heads, p.batch};
-  const int smaller = strides[1] < strides[0];
-  int64_t single = width;
-  for (int i = 0; i < 2; ++i)
-    if (const int axis = i ^ smaller; strides[axis] <= single) single += (sizes[axis] - 1) * strides[axis];
-  row = (rows.row_stride ? rows.row_stride : single) * sizeof(Type);
+  row = (rows.row_stride ? rows.row_stride : least_row_stride(p, rows, heads, width)) * sizeof(Type);
   batch = rows.batch_stride * sizeof(Type), head = rows.head_stride * sizeof(Type);
 }
 

@@ -3,6 +3,7 @@
 
 #include <jitops/launch.h>
 
+#include "../kind.h"
 #include "plan.h"
 
 namespace attention {
@@ -12,13 +13,6 @@ void encode(sm90::RowsMap<BoxRows>& map, const Problem& p, Rows<Type> tensor, co
             int heads, int columns) {
   sm90::encode_rows(map, tensor.data, {p.batch, tensor.batch_stride}, {sequences.rows, tensor.row_stride},
                     {heads, tensor.head_stride}, columns);
-}
-
-inline void check_supported(const Problem& p, const Extras& extras) {
-  JITOPS_CHECK(
-      p.aligned && is_usual_scale(p.scale) && !extras.soft_cap && !extras.bias.data && !extras.slopes.data &&
-          !extras.dropout,
-      "the Hopper kernels need aligned rows, a usual scale, and no soft cap, bias, ALiBi or dropout");
 }
 
 inline Schedule schedule_for(int64_t tiles) {

@@ -1,17 +1,23 @@
 #include "launch.h"
 
+int attention::parts_for(const Problem& p) { return parts_to_fill_a_gpu(p); }
+
+// A QueryBlock for each block of queries, and then the count of the tiles taken.
+int64_t attention::accept(const BackwardParams& p) {
+  using namespace backward;
+  decline_unless_plain(p, p.extras);
+  return tile_count(p.queries, p.batch, kBlockQueries) * p.heads * sizeof(QueryBlock) + sizeof(uint32_t);
+}
+
 void attention::run(const BackwardParams& p) {
   using namespace backward;
   static jitops::Kernel<BackwardParams, Scratch, uint32_t*> prepare("backward_rows", "attention_prepare");
   static jitops::Kernel<Plan> differentiate("backward", "attention_backward");
   static jitops::Kernel<BackwardParams, Scratch> finish("backward_rows", "attention_finish");
-  check_supported(p, p.extras);
 
   const int64_t blocks_per_head = tile_count(p.queries, p.batch, kBlockQueries),
                 blocks = blocks_per_head * p.heads;
-  JITOPS_CHECK(blocks * sizeof(QueryBlock) + sizeof(uint32_t) <= p.scratch_floats * sizeof(float) &&
-                   reinterpret_cast<uintptr_t>(p.scratch) % alignof(QueryBlock) == 0,
-               "the scratch memory is too small or misaligned");
+  static_assert(JITOPS_WORKSPACE_ALIGNMENT % alignof(QueryBlock) == 0);
   Plan plan;
   encode(plan.q, p, p.q, p.queries, p.heads, p.head_qk);
   encode(plan.grad_out, p, p.grad_out, p.queries, p.heads, p.head_v);

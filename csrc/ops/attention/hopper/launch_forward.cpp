@@ -1,10 +1,25 @@
 #include "launch.h"
 
-void attention::run(const ForwardParams& p) {
+namespace attention {
+namespace {
+
+int64_t tiles_of(const Problem& p) { return tile_count(p.queries, p.batch, forward::kTileQueries) * p.heads; }
+
+bool tiles_are_equal(const Problem& p) {
+  return p.left == kUnbounded && p.right == kUnbounded && !p.queries.offsets && !p.keys.offsets;
+}
+
+}  // namespace
+
+ForwardNeeds accept(const ForwardParams& p) {
+  decline_unless_plain(p, p.extras);
+  return {true, !tiles_are_equal(p) && tiles_of(p) > jitops::multiprocessors()};
+}
+
+void run(const ForwardParams& p) {
   using namespace forward;
   static jitops::Kernel<uint32_t*> reset("forward", "attention_reset");
   static jitops::Kernel<Plan> attend("forward", "attention_forward");
-  check_supported(p, p.extras);
 
   Plan plan;
   encode(plan.q, p, p.q, p.queries, p.heads, p.head_qk);
@@ -13,14 +28,11 @@ void attention::run(const ForwardParams& p) {
   plan.out = p.out;
   plan.problem = p;
   plan.lse = p.lse;
-  plan.schedule = schedule_for(tile_count(p.queries, p.batch, kTileQueries) * p.heads);
-  const bool tiles_are_equal =
-      p.left == kUnbounded && p.right == kUnbounded && !p.queries.offsets && !p.keys.offsets;
-  if (tiles_are_equal) {
-    plan.schedule.section_tiles = 1;
-  } else if (plan.schedule.tiles > jitops::multiprocessors()) {
-    plan.schedule.taken = p.scratch;
-    reset({1, 1, 0, true}, p.scratch);
-  }
+  plan.schedule = schedule_for(tiles_of(p));
+  plan.schedule.taken = p.counter;
+  if (tiles_are_equal(p)) plan.schedule.section_tiles = 1;
+  if (p.counter && !p.queries.offsets) reset({1, 1, 0, true}, p.counter);
   attend(persistent(plan.schedule, kThreads), plan);
 }
+
+}  // namespace attention

@@ -3,17 +3,10 @@
 
 #include <jitops/launch.h>
 
-#include "../sequences.h"
+#include "../kind.h"
 #include "tiling.h"
 
 namespace attention::portable {
-
-template <class Params>
-bool needs_general_kernel(const Params& p) {
-  const Extras& extras = p.extras;
-  return !p.aligned || !is_usual_scale(p.scale) || extras.soft_cap != 0 || extras.bias.data ||
-         extras.slopes.data || extras.dropout > 0;
-}
 
 template <class T, class Params>
 void launch_tiles(jitops::Kernel<Params, Grid>& kernel, const Params& p, Sequences held, int heads) {
@@ -46,7 +39,7 @@ class Kernels {
 
   // `held` and `heads` are those of the pass's results.
   void launch(const Params& p, Sequences held, int heads) {
-    if (needs_general_kernel(p)) return launch_tiles<Tiling<ThePass, true>>(general_, p, held, heads);
+    if (!is_plain(p, p.extras)) return launch_tiles<Tiling<ThePass, true>>(general_, p, held, heads);
     launch_tiles<Tiling<ThePass, false>>(fast_, p, held, heads);
   }
 

@@ -1,0 +1,127 @@
+"""Which library a call takes, and what Hopper's host code then allocates and launches. No kernel runs."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from jitops import devices
+from jitops.base import settings
+from jitops.families.attention.call import Call
+from jitops.families.attention.table import BACKWARD, FORWARD, kinds_on, watching
+
+from support import compile_shared
+from support.attention_stand_ins import candidates
+
+HERE = Path(__file__).parent
+ON_HOPPER = f"""
+import sys, torch
+sys.path.insert(0, {str(HERE.parent.parent)!r})
+from jitops import devices
+from jitops.base.errors import Declined
+from jitops.families.attention.call import Call
+from jitops.families.attention.table import BACKWARD, FORWARD
+from support.attention_stand_ins import candidates, exports_arguments
+
+def rows(*shape): return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+x, many, offsets = rows(1, 9, 2, 64), rows(1, 9, 101, 64), rows(2).int()
+
+def run(export, q, k=None, **options):
+    k = q if k is None else k
+    call = Call(q, k, k, **options)
+    _, module = candidates(BACKWARD if export == "backward" else FORWARD, call, 0)[0]
+    try:
+        module[export](*exports_arguments(export, call, devices.CUDA, 0))
+    except Declined:
+        print("declined", end="")
+    print(flush=True)
+"""
+PACKED = "query_offsets=offsets, key_offsets=offsets"
+QUERY_BLOCK = 128 * 64 * 4 + 1152 + 128  # grad_q's sums, the statistics and the counts
+ROUND = "attention_prepare attention_backward attention_finish"
+# A number is the bytes of an allocation.
+HOPPERS_WORK = {
+    "'forward', x": "attention_forward",
+    "'forward', many": "attention_forward",
+    "'forward', many, right=0": "4 attention_reset attention_forward",
+    "'forward', many, key_offsets=offsets": "4 attention_reset attention_forward",
+    f"'forward', x[0], {PACKED}": "fill_padding attention_forward",
+    f"'forward', many[0], {PACKED}": "4 fill_padding attention_forward",
+    "'forward_without_lse', x": f"{2 * 9 * 4} attention_forward",
+    "'forward_without_lse', many, right=0": f"{101 * 9 * 4 + 4} attention_reset attention_forward",
+    "'backward', x": f"{2 * QUERY_BLOCK + 256} {ROUND}",
+    "'backward', x, x[:, :, :1]": f"{2 * QUERY_BLOCK + 256 + 2 * 9 * 2 * 64 * 2} {ROUND} sum_parts",
+    **{
+        f"'{export}', {arguments}": "declined"
+        for export in ("forward", "backward")
+        for arguments in (
+            "x, rows(1, 9, 1, 68)[..., :64]",
+            f"rows(9, 2, 72)[..., 4:68], {PACKED}",
+            *(f"x, scale={scale}" for scale in (0.0, -1.0, 1e-50, 3e38)),
+        )
+    },
+}
+
+
+def call_of(head_qk, head_v, **options):
+    q, v = (torch.empty(1, 9, 1, head, dtype=torch.bfloat16) for head in (head_qk, head_v))
+    return Call(q, q, v, **options)
+
+
+def offered(table, call, index=-1):
+    return [
+        (kind, int(module.variants[0]["HEAD_QK"]), int(module.variants[0]["HEAD_V"]))
+        for kind, module in candidates(table, call, index)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [((8, 64), (64, 64)), ((64, 72), (128, 128)), ((136, 8), (192, 128)), ((8, 136), (256, 256))],
+)
+def test_the_narrowest_variant_is_taken(sizes, expected):
+    assert (
+        offered(FORWARD, call_of(*sizes)) == offered(BACKWARD, call_of(*sizes)) == [("portable", *expected)]
+    )
+
+
+def test_hopper_comes_first_where_the_table_sees_nothing_against_it(monkeypatch):
+    monkeypatch.setattr(devices, "named", lambda name: devices.Device("cpu" if name == "cpu" else "sm_90"))
+    both, q = [("hopper", 64, 64), ("portable", 64, 64)], torch.empty(1)
+    assert kinds_on("cuda") == ["hopper", "portable"]
+    for table in (FORWARD, BACKWARD):
+        assert offered(table, call_of(64, 64, deterministic=True), 0) == both
+        for extra in ({"bias": q}, {"slopes": q}, {"soft_cap": 1}, {"dropout": 0.1}):
+            assert offered(table, call_of(64, 64, **extra), 0) == both[1:]
+        with watching("portable"):
+            assert offered(table, call_of(64, 64), 0) == both[::-1]
+    assert [offered(table, call_of(256, 8), 0)[0][0] for table in (FORWARD, BACKWARD)] == [
+        "hopper",
+        "portable",
+    ]
+    with pytest.raises(ValueError, match="no kernels of the kind 'other'"), watching("other"):
+        pass
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="an AMD GPU needs them")
+def test_other_devices_do_not_declare_aiters_modules(project, monkeypatch):
+    monkeypatch.undo()  # back to the shared cache
+    code = """
+import sys, torch, jitops
+q = torch.zeros(1, 1, 1, 64, dtype=torch.bfloat16)
+jitops.flash_attn_func(q, q, q)
+assert not [name for name in sys.modules if "aiter" in name]
+"""
+    project.run(command=[sys.executable, "-c", code], env={"JITOPS_CACHE_DIR": settings.cache_dir()})
+
+
+@pytest.mark.slow
+@pytest.mark.toolchain("cuda")
+def test_hoppers_host_code_declines_first_and_launches_no_more_than_it_needs(project, tmp_path, monkeypatch):
+    monkeypatch.undo()
+    compile_shared(HERE / "hopper_driver.c", tmp_path / "libcuda.so.1")
+    code = ON_HOPPER + "\n".join(f"run({arguments})" for arguments in HOPPERS_WORK)
+    env = {"LD_LIBRARY_PATH": tmp_path, "JITOPS_CACHE_DIR": settings.cache_dir()}
+    said = project.run(command=[sys.executable, "-c", code], env=env).stdout.splitlines()
+    assert dict(zip(HOPPERS_WORK, map(str.strip, said), strict=True)) == HOPPERS_WORK
