@@ -39,27 +39,27 @@ __all__ = [
 # First, since a checkout may have a folder of stale bytecode where a package was.
 sys.meta_path.insert(0, moved.Finder())
 
+_SUBPACKAGES = ("devices", "families", "ops")
+_HOMES = {"op": "jitops.pytorch.op", "HostTensor": "jitops.pytorch.kinds"}
+
 
 def __getattr__(name: str) -> Any:
     """The ops need torch, so each is imported when first used."""
     with forking.held_off():
-        if name in ("families", "ops") or moved.has(f"jitops.{name}"):
+        if name in _SUBPACKAGES or moved.has(f"jitops.{name}"):
             return import_module(f"jitops.{name}")
         if name == "table":
             return import_module("jitops.loader.table")
-        if name.startswith("_") or not (home := _homes().get(name)):
+        home = (
+            None
+            if name.startswith("_")
+            else _HOMES.get(name) or import_module("jitops.families").home_of(name)
+        )
+        if not home:
             raise AttributeError(f"module 'jitops' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(home), name)
     return value
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_homes()})
-
-
-def _homes() -> dict[str, str]:
-    return {
-        **import_module("jitops.families").homes(),
-        "op": "jitops.pytorch.op",
-        "HostTensor": "jitops.pytorch.kinds",
-    }
+    return sorted({*globals(), *_HOMES, *import_module("jitops.families").homes()})

@@ -53,7 +53,9 @@ def test_its_module_paths_import(tree):
 
 def test_the_names_that_its_docs_give_exist(tree):
     text = "".join(page.read_text() for page in [tree / "README.md", *tree.glob("docs/*.md")])
-    dotted = set(re.findall(r"(?<![./\w<])jitops((?:\.[A-Za-z_]\w*)+)", text)) - {".sh"}
+    dotted = set(re.findall(r"(?<![./\w<])jitops((?:\.[A-Za-z_]\w*)+)", text)) - {
+        ".modules"
+    }  # an entry point group
     assert len(dotted) > 20
     for path in [*dotted, ".ops.attention_table.watching", ".ops.declarations.rmsnorm.kernels.available"]:
         found = import_module("jitops")

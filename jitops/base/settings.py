@@ -8,7 +8,7 @@ import warnings
 from jitops.base.errors import BuildError
 
 _NVCC_FLAGS = ("NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")  # the first has the last word
-_CCBIN = re.compile(r"""(?:^|\s)(?:-ccbin|--compiler-bindir)(?:=|\s+)("[^"]*"|'[^']*'|\S+)""")
+_CCBIN = r"""(?:^|\s)(?:-ccbin|--compiler-bindir)(?:=|\s+)("[^"]*"|'[^']*'|\S+)"""
 
 
 def _text(name: str) -> str | None:
@@ -87,7 +87,7 @@ def cxx() -> list[str]:
 def nvcc_host_compiler() -> tuple[str, str] | None:
     """The variable that chooses one, and the program or directory that it names."""
     for name in _NVCC_FLAGS:
-        if chosen := _CCBIN.findall(_text(name) or ""):
+        if (flags := _text(name)) and (chosen := re.findall(_CCBIN, flags)):
             return name, chosen[-1].strip("'\"")
     return ("NVCC_CCBIN", text) if (text := _text("NVCC_CCBIN")) else None
 
@@ -155,4 +155,4 @@ def compiler_environment() -> dict[str, str]:
 def _for_compilers(name: str) -> str:
     """nvcc's host compiler is part of the toolchain, and is named on its command line instead."""
     text = _text(name) or ""
-    return _CCBIN.sub("", text).strip() if name in _NVCC_FLAGS else text
+    return re.sub(_CCBIN, "", text).strip() if text and name in _NVCC_FLAGS else text

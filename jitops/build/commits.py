@@ -20,8 +20,8 @@ def of(directory: str) -> str | None:
     while os.path.basename(directory) not in ("", "site-packages", "dist-packages"):
         if os.path.exists(git_directory := os.path.join(directory, ".git")):
             return _head(git_directory)
-        with contextlib.suppress(OSError), open(os.path.join(directory, STAMP), errors="replace") as stamp:
-            return _checked(stamp.read())
+        with contextlib.suppress(OSError):
+            return _checked(_line_of(os.path.join(directory, STAMP)))
         directory = os.path.dirname(directory)
     return None
 
@@ -36,7 +36,19 @@ def resolve(revision: str, *git_options: str) -> str | None:
 
 @cache
 def _head(git_directory: str) -> str | None:
+    # Running git would be a tenth of a hit. It is needed only for a worktree, or a branch that is packed.
+    with contextlib.suppress(OSError):
+        head = _line_of(os.path.join(git_directory, "HEAD"))
+        if head.startswith("ref: "):
+            head = _line_of(os.path.join(git_directory, head.removeprefix("ref: ")))
+        if commit := _checked(head):
+            return commit
     return resolve("HEAD", f"--git-dir={git_directory}")
+
+
+def _line_of(path: str) -> str:
+    with open(path, errors="surrogateescape") as stream:
+        return stream.readline().strip()
 
 
 def _checked(text: str) -> str | None:

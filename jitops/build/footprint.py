@@ -11,7 +11,6 @@ from jitops.build.inputs import Files, Inputs, digest_of
 # For more names than this, listing a directory is quicker than asking for each.
 _FEW_NAMES = 8
 _LARGEST_HASHED = 4 << 20  # of the files that are not headers, so that a hit stays quick
-_SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
 
 class Footprint(NamedTuple):
@@ -68,7 +67,7 @@ def outline(path: str) -> str:
 
 
 def _is_shared_library(path: str) -> bool:
-    if not _SHARED_LIBRARY.search(path):
+    if not re.search(r"\.so(\.\d+)*$", path):
         return False
     with open(path, "rb") as stream:  # a linker script may have such a name
         return stream.read(4) == b"\x7fELF"

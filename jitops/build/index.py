@@ -76,7 +76,7 @@ def add(cache: str, inputs: Inputs, found: Footprint, private: str) -> None:
 
 
 def _newest_first(directory: str) -> list[str]:
-    paths = [f"{directory}/{name}" for name in layout.names_in(directory) if layout.RECORD.fullmatch(name)]
+    paths = [f"{directory}/{name}" for name in layout.names_in(directory) if name.endswith(".json")]
     with contextlib.suppress(OSError):
         if len(paths) > 1:
             return sorted(paths, key=os.path.getmtime, reverse=True)

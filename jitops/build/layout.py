@@ -11,7 +11,6 @@ import re
 
 KEY = re.compile(r"(.+)-[0-9a-f]{32}")
 ENTRY_NAME = re.compile(r"[0-9a-f]{16}(-[0-9a-f]+)*")
-RECORD = re.compile(r"[0-9a-f]{16}\.json")
 HOUSEKEEPING = ".jitops"
 
 

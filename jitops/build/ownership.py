@@ -38,8 +38,10 @@ class Ownership:
         toolkit = tuple(map(_as_prefix, commands.toolkit_directories(workspace.toolchain)))
         repeated = {*everywhere.ignored} - {*chosen.ignored}
         real = {os.path.realpath(workspace.directory / path) for path in own | repeated}
-        # For HIP, clang searches the folder above its own headers even under -nostdinc.
-        real |= {path for path in chosen.searched if f"{path}/include" in own and "/clang/" in path}
+        # For HIP, clang searches some of its own folders even under -nostdinc.
+        real |= {
+            path for path in chosen.searched if re.search(r"/clang/[\d.]+(/include/cuda_wrappers)?$", path)
+        }
         users = (_as_prefix(path) for path in chosen.searched if os.path.isabs(path))
         # The innermost folder decides, as for -I/usr/include/eigen3.
         self._is_users = {path: True for path in users if not path.startswith(toolkit)}

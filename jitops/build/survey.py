@@ -115,7 +115,9 @@ class Survey:
             return
         paths = {note.path for note in notes}
         places = {root for root, path in self._files.roots.items() if not os.path.isdir(path)}
-        places |= {*self._owners.search_path.ignored}
+        places |= {
+            path for path in self._owners.search_path.ignored if not f"{path}/".startswith(LOCAL_HEADERS)
+        }
         if any(os.path.basename(path) == commands.DEFINES_HEADER for path in paths):
             self._assume_lookups(paths, places, set())
             return
@@ -184,7 +186,8 @@ class Survey:
             h for h in self._headers if depends and os.path.realpath(self._files.path(h)) in depends
         }
         for note in self._every(tracing.OTHER_FILE):
-            if label := self._owners.other_label(note.path):
+            # clang's -v reads cuda.h, only to print its version.
+            if not note.path.endswith("/cuda.h") and (label := self._owners.other_label(note.path)):
                 found.add(label)
                 self._stamps[label].add(note.stamp)
         # Such as a plugin, which the dynamic linker reads.

@@ -3,8 +3,6 @@
 import argparse
 import os
 import time
-from importlib import import_module
-from types import ModuleType
 
 import torch
 
@@ -29,21 +27,23 @@ _TOLERANCES = {
 _ROW = "{:<46}{:<10}{:<7}{:>11}{:>10}  {}"
 
 
-def _outputs(sample: samples.Sample, implementation: ModuleType, device: torch.device) -> list[torch.Tensor]:
-    return sample.run(getattr(implementation, sample.op), samples.Random(device, sample.dtype))
+def _outputs(
+    sample: samples.Sample, implementation: samples.Function, device: torch.device
+) -> list[torch.Tensor]:
+    return sample.run(implementation, samples.Random(device, sample.dtype))
 
 
 def _cached_entries() -> set[str]:
     return {item.directory for item in inventory.items(settings.cache_dir())}
 
 
-def _check(module: str, sample: samples.Sample, device: torch.device) -> bool:
-    expected = _outputs(sample, import_module(f"jitops.reference.{module}"), device)
-    ops = import_module(f"jitops.ops.{module}")
+def _check(suite: samples.Suite, sample: samples.Sample, device: torch.device) -> bool:
+    op, reference = suite.implementations(sample)
+    expected = _outputs(sample, reference, device)
     before, started = _cached_entries(), time.monotonic()
     dtype = str(sample.dtype).removeprefix("torch.")
     try:
-        actual = [tensor.cpu() for tensor in _outputs(sample, ops, device)]
+        actual = [tensor.cpu() for tensor in _outputs(sample, op, device)]
     except jitops.Error as error:
         print(_ROW.format(sample.op, dtype, "-", "-", "-", f"FAILED: {error}"), flush=True)
         return False
@@ -76,10 +76,13 @@ def run(arguments: argparse.Namespace) -> int:
     print("A library that is not in the cache yet takes seconds to compile.")
     print(_ROW.format("OP", "DTYPE", "CACHE", "BUILD + RUN", "ERROR", "").rstrip(), flush=True)
     os.environ.pop("JITOPS_FALLBACK", None)  # it would have the reference checked against itself
+    suites = list(samples.suites())
     results = [
-        _check(module, sample, device)
+        _check(suite, sample, device)
         for module in arguments.modules or shipped
-        for sample in import_module(f"jitops.samples.{module}").SAMPLES
+        for suite in suites
+        if suite.module == module
+        for sample in suite.samples
     ]
     print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
     return 0 if all(results) else 1

@@ -98,7 +98,11 @@ def _tidy_index(cache: str, arch: str, left: list[inventory.Item]) -> None:
     records = [os.path.join(folder, name) for folder in folders for name in layout.names_in(folder)]
     needed = {index.record_of(item.entry) for item in left if item.entry}
     for path in records:
-        if layout.RECORD.fullmatch(os.path.basename(path)) and path not in needed and index.is_known(path):
+        if (
+            re.fullmatch(r"[0-9a-f]{16}\.json", os.path.basename(path))
+            and path not in needed
+            and index.is_known(path)
+        ):
             _unlink(path)
     for folder in [*folders, top]:
         _remove_if_empty(folder)

@@ -1,13 +1,16 @@
 """Small calls of each shipped op, which `jitops check` makes of both the op and its reference.
 
-Each shipped module has a file here, which lists them as SAMPLES.
+A family lists them as SAMPLES in its samples.py, or in several files whose names begin so.
 """
 
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from jitops import families
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 Function = Callable[..., Any]
@@ -25,6 +28,28 @@ class Random:
 
 
 class Sample(NamedTuple):
-    op: str  # its name in both jitops.ops.<module> and jitops.reference.<module>
+    op: str  # its name in both the file of ops and the reference
     dtype: torch.dtype
     run: Callable[[Function, Random], list[Tensor]]  # calls the op, and returns all that it wrote
+
+
+class Suite(NamedTuple):
+    """One file of samples. It may set MODULE, OPS and REFERENCE, if they are not the usual ones."""
+
+    family: str
+    module: str
+    samples: list[Sample]
+    files: tuple[str, str]  # of the family: the one with the ops, and the reference
+
+    def implementations(self, sample: Sample) -> list[Function]:
+        """The op and its reference."""
+        return [getattr(families.part(self.family, file), sample.op) for file in self.files]
+
+
+def suites() -> Iterator[Suite]:
+    for family in families.names():
+        for file in pkgutil.iter_modules(families.package(family).__path__):
+            if file.name.startswith("samples"):
+                found = vars(families.part(family, file.name))
+                files = found.get("OPS", "api"), found.get("REFERENCE", "reference")
+                yield Suite(family, found.get("MODULE", family), found["SAMPLES"], files)

@@ -54,18 +54,9 @@ def enclose(__signature, __stub, __exports, __chooser, __autograd):
         {after}
         return {returned}
 
-    def __forward(__context, {arguments}):
-        try:
-            __results = __run({arguments})
-        except UnusableTensorError:
-            __results = _dispatch(__overload, __signature, {arguments})
-        if __autograd.setup_context:
-            __autograd.setup_context(__context, {inputs}, __results)
-        return __results
-
     def __start_recording():
         nonlocal __record
-        __record = torch_private.bare_apply(__autograd.function(__forward))
+        __record = _recorder(__signature, __run, __autograd)
         return __record
 
     def {name}({parameters}):
@@ -82,6 +73,34 @@ def enclose(__signature, __stub, __exports, __chooser, __autograd):
 
     return {name}, __run, __dispatch_to
 """
+# Apart, since most processes record no gradient, and compiling takes time.
+_RECORDING_TEMPLATE = """
+def enclose(__signature, __run, __autograd):
+    def forward(__context, {arguments}):
+        try:
+            __results = __run({arguments})
+        except UnusableTensorError:
+            __results = _dispatch(__autograd.overload, __signature, {arguments})
+        if __autograd.setup_context:
+            __autograd.setup_context(__context, ({arguments}), __results)
+        return __results
+
+    return forward
+"""
+
+
+def _enclosing(source: str, name: str) -> Function:
+    # torch.compile looks a function's globals up in its module, so they must be this module's own.
+    defined: dict[str, Function] = {}
+    exec(compile(source, f"<jitops.op {name}>", "exec"), globals(), defined)
+    return defined["enclose"]
+
+
+def _recorder(signature: StubSignature, run: Function, autograd: Autograd) -> Function:
+    """`run`, with the op's backward in the graph."""
+    source = _RECORDING_TEMPLATE.format(arguments="".join(f"{name}, " for name in signature.names))
+    forward = _enclosing(source, signature.name)(signature, run, autograd)
+    return torch_private.bare_apply(autograd.function(forward))
 
 
 def compile_entry(
@@ -106,7 +125,6 @@ def compile_entry(
         parameters=", ".join([*positional, "*", *keyword_only] if keyword_only else names),
         arguments=", ".join(names),
         traced=_spell_call(signature, traced),
-        inputs=f"({''.join(f'{name}, ' for name in names)})",
         key=exports.key_source,
         # Autograd does not look inside a list, so the op's autograd kernel unpacks those.
         is_differentiable=autograd.is_possible and not signature.tensor_lists,
@@ -117,10 +135,9 @@ def compile_entry(
         guarded=", ".join([str(len(required)), *required, *optional]),
         lists_are_plain="".join(f" and _are_plain({names[i]})" for i in signature.tensor_lists),
     )
-    # torch.compile looks a function's globals up in its module, so they must be this module's own.
-    defined: dict[str, Any] = {}
-    exec(compile(source, f"<jitops.op {stub.__name__}>", "exec"), globals(), defined)
-    entry, run, dispatch_to = defined["enclose"](signature, stub, exports, exports.chooser, autograd)
+    entry, run, dispatch_to = _enclosing(source, stub.__name__)(
+        signature, stub, exports, exports.chooser, autograd
+    )
     # Not functools.wraps: whoever follows __wrapped__ would call the stub, which computes nothing.
     for attribute in (
         "__defaults__",

@@ -14,6 +14,7 @@ from jitops.loader.table import Table
 from jitops.pytorch.autograd import Autograd
 from jitops.pytorch.choosing import ByFunction, ByTable
 from jitops.pytorch.entry import compile_entry
+from jitops.pytorch.kinds import HostTensor
 from jitops.pytorch.names import Namespace
 from jitops.pytorch.stubs import StubSignature
 
@@ -81,17 +82,26 @@ def op(
         exports = (
             ByTable(module, *common) if isinstance(module, Table) else ByFunction(module, variant, *common)
         )
-        autograd = Autograd(signature)
+        autograd, is_shipped = Autograd(signature), stub.__module__.startswith("jitops.")
         entry, run, dispatch_to = compile_entry(stub, signature, exports, autograd)
 
         def implement(library: torch.library.Library, overload: Overload) -> None:
             library.impl(overload, run, "CompositeExplicitAutograd")
-            torch.library.register_fake(overload, _fake_kernel(stub, signature, overload), lib=library)
+            fake = _fake_kernel(stub, signature, overload)
+            # register_fake takes a millisecond, and only mixed devices and unknown sizes need it.
+            if (
+                is_shipped
+                and not export_allocates
+                and not any(kind.item is HostTensor for kind in signature.kinds)
+            ):
+                library.impl(overload, fake, "Meta")
+            else:
+                torch.library.register_fake(overload, fake, lib=library)
             autograd.implement(library, overload)
             dispatch_to(overload)
             vars(entry).update(overload=overload, register_autograd=autograd.register)
 
-        if stub.__module__.startswith("jitops."):
+        if is_shipped:
             # Saved graphs hold these schemas, which have no defaults.
             _SHIPPED.declare(name or stub.__name__, signature.schema(with_defaults=False), implement)
         else:

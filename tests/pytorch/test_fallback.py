@@ -24,12 +24,10 @@ torch.testing.assert_close(*(torch.autograd.grad(out, (q, k, v), v) for out in (
 """
 EVERY_SAMPLE = """
 import torch
-from importlib import import_module
-from jitops.cli import registry
-from jitops.samples import Random
-for name in {declaration.name for declaration in registry.shipped()}:
-    for sample in import_module(f"jitops.samples.{name}").SAMPLES:
-        ops = [getattr(import_module(f"jitops.{kind}.{name}"), sample.op) for kind in ("ops", "reference")]
+from jitops.families.sampling import Random, suites
+for suite in suites():
+    for sample in suite.samples:
+        ops = suite.implementations(sample)
         ours, reference = (sample.run(op, Random(torch.device("cpu"), sample.dtype)) for op in ops)
         assert all(torch.equal(a.float(), b.float()) for a, b in zip(ours, reference, strict=True)), sample.op
 """
