@@ -7,6 +7,8 @@ from torch import Tensor
 from jitops.families.attention.call import Call
 from jitops.families.sampling import Function, Random, Sample
 
+OPS = "released"  # whose ops take a Call, as the reference does
+
 
 def _causal(random: Random) -> Call:
     q, k, v = random.normal(1, 150, 2, 128), random.normal(1, 200, 1, 128), random.normal(1, 200, 1, 128)

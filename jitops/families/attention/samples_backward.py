@@ -8,6 +8,8 @@ from jitops.families.attention.reference import attention_forward
 from jitops.families.attention.samples import CALLS
 from jitops.families.sampling import Function, Random, Sample
 
+MODULE, OPS, REFERENCE = "attention_bwd", "released", "reference_backward"
+
 
 def _backward(make_call: Callable[[Random], Call], op: Function, random: Random) -> list[Tensor]:
     call = make_call(random)
