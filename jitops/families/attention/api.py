@@ -55,10 +55,15 @@ def flash_attn_func(
     """
     _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, sink_ptr, num_splits)
     scoring = usual(q, k, v, 4, softmax_scale, causal, window_size, causal_align)
+    # The usual call is spelled out, here and below, since a helper would add a twentieth to its time.
     if scoring and bias is None and dropout_p == 0:
-        offsets = (cu_seqlens_q, None, cu_seqlens_kv, None, None)
-        arguments = (q, k, v, *offsets, None, alibi_slopes, dropout_seed, *scoring, 0.0, 0.0, deterministic)
-        return _attend(arguments, q, k, v, return_lse)
+        scale, left, right, top_left = scoring
+        records = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
+        results = (attention_with_lse if records or return_lse else attention)(
+            q, k, v, cu_seqlens_q, None, cu_seqlens_kv, None, None, None, alibi_slopes, dropout_seed,
+            scale, left, right, top_left, 0.0, 0.0, deterministic,
+        )  # fmt: skip
+        return results[0] if records and not return_lse else results
     call = _call(
         4,
         (q, k, v),
@@ -115,9 +120,13 @@ def flash_attn_varlen_func(
     _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, sink_ptr, 0)
     scoring = usual(q, k, v, 3, softmax_scale, causal, window_size, causal_align)
     if scoring and bias is None and out is None and dropout_p == logits_soft_cap == 0:
-        places = (cu_seqlens_q, cu_seqlens_k, None, cu_seqlens_q_padded, cu_seqlens_k_padded)
-        arguments = (q, k, v, *places, None, alibi_slopes, dropout_seed, *scoring, 0.0, 0.0, deterministic)
-        return _attend(arguments, q, k, v, return_lse)
+        scale, left, right, top_left = scoring
+        records = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
+        results = (attention_with_lse if records or return_lse else attention)(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, None, cu_seqlens_q_padded, cu_seqlens_k_padded, None,
+            alibi_slopes, dropout_seed, scale, left, right, top_left, 0.0, 0.0, deterministic,
+        )  # fmt: skip
+        return results[0] if records and not return_lse else results
     offsets = (cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
     call = _call(
         3,
@@ -352,15 +361,6 @@ def _check_output(name: str, tensor: Tensor, like: Tensor, shape: Sequence[int],
         raise TypeError(f"{name} must be {like.dtype}, not {tensor.dtype}")
     if tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device}")
-
-
-def _attend(arguments: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -> Any:
-    """Makes an LSE only for the caller, or for a backward."""
-    if return_lse:
-        return attention_with_lse(*arguments)
-    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
-        return attention_with_lse(*arguments)[0]
-    return attention(*arguments)
 
 
 def _forward(call: Call, q: Tensor, v: Tensor, out: Tensor | None) -> tuple[Tensor, Tensor]:

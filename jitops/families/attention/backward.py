@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, are_deterministic_algorithms_enabled
 
-from jitops.families.attention import reference_backward as reference
 from jitops.families.attention.call import batch_of, from_ops, with_adjacent_features
 from jitops.families.attention.table import BACKWARD
 from jitops.pytorch.op import op
@@ -15,6 +14,8 @@ BIAS = 8  # its place among the ops' arguments, counted from q
 
 
 def _in_torch(*arguments: Any) -> None:
+    from jitops.families.attention import reference_backward as reference
+
     dq, dk, dv, dbias, dout, dlse, out, lse, *others = arguments
     reference.attention_backward(dq, dk, dv, dbias, dout, dlse, out, lse, *from_ops(*others))
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from jitops.base import torch_private
-from jitops.families.attention import reference
 from jitops.families.attention.backward import BIAS, gradients
 from jitops.families.attention.call import from_ops, new_lse, new_rows
 from jitops.families.attention.table import FORWARD
@@ -15,13 +14,19 @@ from jitops.pytorch.op import op
 _SLOPES, _TENSOR_COUNT = BIAS + 1, BIAS + 3
 
 
+def _reference(*arguments: Any) -> tuple[Tensor, Tensor]:
+    from jitops.families.attention import reference  # not above, where it would slow every first call
+
+    return reference.attention_forward(*from_ops(*arguments))
+
+
 def _in_torch(out: Tensor, lse: Tensor, *arguments: Any) -> None:
-    for tensor, values in zip((out, lse), reference.attention_forward(*from_ops(*arguments)), strict=True):
+    for tensor, values in zip((out, lse), _reference(*arguments), strict=True):
         tensor.copy_(values)
 
 
 def _in_torch_without_lse(out: Tensor, *arguments: Any) -> None:
-    out.copy_(reference.attention_forward(*from_ops(*arguments))[0])
+    out.copy_(_reference(*arguments)[0])
 
 
 @op(FORWARD, export="forward_without_lse", fallback=_in_torch_without_lse)

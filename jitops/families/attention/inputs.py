@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
+from torch.compiler import is_dynamo_compiling
 
 from jitops.families.arguments import given
 from jitops.families.attention.call import with_adjacent_features
@@ -23,20 +24,21 @@ def usual(
 ) -> tuple[float, int, int, bool] | None:
     """For an eager call in which none of these needs converting, Call's scale, left, right and top_left.
 
-    It never raises. Any other call takes the longer way, which also finds what is wrong with it.
+    It never raises. Any other call takes the longer way, and the export checks the rest of this one.
     """
-    if torch.compiler.is_dynamo_compiling() or not (type(q) is type(k) is type(v) is Tensor):
+    if is_dynamo_compiling() or not (type(q) is type(k) is type(v) is Tensor):
         return None
     try:
-        of_q, of_k, of_v = q.stride(), k.stride(), v.stride()
-    except RuntimeError:  # as for some sparse tensors
+        shape = q.shape
+        default_scale = _DEFAULT_SCALES[shape[-1]]
+        if len(shape) != ndim or v.shape[-1] not in _DEFAULT_SCALES:
+            return None
+        is_dense = q.is_contiguous() and k.is_contiguous() and v.is_contiguous()  # the quicker test
+        if not (is_dense or q.stride()[-1] == k.stride()[-1] == v.stride()[-1] == 1):
+            return None
+    except (LookupError, RuntimeError):  # the latter from sparse tensors
         return None
-    if not (len(of_q) == len(of_k) == len(of_v) == ndim and of_q[-1] == of_k[-1] == of_v[-1] == 1):
-        return None
-    default_scale = _DEFAULT_SCALES.get(q.shape[-1])
-    if not (default_scale and v.shape[-1] in _DEFAULT_SCALES):
-        return None
-    if not (q.dtype is k.dtype is v.dtype is not torch.float32 and (scale is None or type(scale) is float)):
+    if not (q.dtype is k.dtype is v.dtype is not float32 and (scale is None or type(scale) is float)):
         return None
     left = right = -1
     if window is not NO_WINDOW:
