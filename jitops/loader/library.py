@@ -12,7 +12,7 @@ from jitops.loader import signatures
 from jitops.loader.declaration import Declaration
 
 if TYPE_CHECKING:
-    from jitops.devices import Device
+    pass
 
 Binding = tuple[object, str, Callable[[int], int] | None]
 
@@ -46,17 +46,6 @@ class Library:
         resolve = partial(self._resolve, name, stub, has_fallback)
         again = (_export_again, (self._declaration, self._variant, name, stub, has_fallback))
         return launcher.make_export(label, name, stub.parameter_names if stub else (), resolve, again)
-
-    @forking.held_off()
-    def load_if_cached(self, device: "Device") -> bool:
-        """Whether a cache has the library. If so it is now loaded, and cleaning cannot take it away."""
-        from jitops.loader import loading
-
-        if device.arch not in self._paths:
-            recipe = self._declaration.recipe(self._variant, device.arch)
-            if found := loading.load_if_cached(recipe, device):
-                self._paths[device.arch] = found[1]
-        return device.arch in self._paths
 
     @forking.held_off()
     def _resolve(
