@@ -48,8 +48,8 @@ HOPPERS_WORK = {
     "'forward', many, key_offsets=offsets": "4 attention_reset attention_forward",
     f"'forward', x[0], {PACKED}": "fill_padding attention_forward",
     f"'forward', many[0], {PACKED}": "4 fill_padding attention_forward",
-    "'forward_without_lse', x": f"{2 * 9 * 4} attention_forward",
-    "'forward_without_lse', many, right=0": f"{101 * 9 * 4 + 4} attention_reset attention_forward",
+    "'forward_without_lse', x": "attention_forward",
+    "'forward_without_lse', many, right=0": "4 attention_reset attention_forward",
     "'backward', x": f"{2 * QUERY_BLOCK + 256} {ROUND}",
     "'backward', x, x[:, :, :1]": f"{2 * QUERY_BLOCK + 256 + 2 * 9 * 2 * 64 * 2} {ROUND} sum_parts",
     **{

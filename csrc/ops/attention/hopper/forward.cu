@@ -198,7 +198,8 @@ class Consumer {
     store_rows(rows_at(plan_.out, at, plan_.problem.head_v), narrow<Element>(out_), shared_.out[warp_]);
     const int half = lane_index() % 4, row = lane_index() / 4 + 8 * half;
     const GlobalRows<float> lse = rows_at(plan_.lse, at);
-    if (half < 2 && row < lse.rows) lse.data[row * lse.stride] = half ? totals.lse[1] : totals.lse[0];
+    if (half < 2 && row < lse.rows && plan_.lse.data)
+      lse.data[row * lse.stride] = half ? totals.lse[1] : totals.lse[0];
     __syncwarp();  // or the compiler takes the whole loop for divergent
   }
 

@@ -13,7 +13,7 @@ bool tiles_are_equal(const Problem& p) {
 
 ForwardNeeds accept(const ForwardParams& p) {
   decline_unless_plain(p, p.extras);
-  return {true, !tiles_are_equal(p) && tiles_of(p) > jitops::multiprocessors()};
+  return {false, !tiles_are_equal(p) && tiles_of(p) > jitops::multiprocessors()};
 }
 
 void run(const ForwardParams& p) {
