@@ -21,9 +21,10 @@ void attend(MutTensor out, Optional<Tensor> lse, const Arguments& arguments) {
   const auto lse_rows = lse ? call.row_values<float>("softmax_lse", *lse) : Rows<float>{};
   call.check_outputs(2, {{"out", out}, {"softmax_lse", lse}});
   ForwardParams p{problem, call.extras, out_rows, lse_rows, nullptr};
-  if (!call.is_empty()) provide(p, accept(p));
+  const ForwardNeeds needs = call.is_empty() ? ForwardNeeds{} : accept(p);
+  provide(p, needs);
   call.cut_to_bias(p);
-  call.fill_padding(p, {{p.queries, out_rows, lse_rows, p.heads, p.head_v}}, p.counter);
+  if (needs.padding) call.fill_padding(p, {{p.queries, out_rows, lse_rows, p.heads, p.head_v}}, p.counter);
   if (!call.is_empty()) run(p);
 }
 

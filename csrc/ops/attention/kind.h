@@ -10,6 +10,7 @@ namespace attention {
 struct ForwardNeeds {
   bool lse;  // whether the kernels write it even if the caller does not want it
   bool counter;
+  bool padding = true;  // whether it must be filled before run()
 };
 
 // Each kind defines these in its launch_forward.cpp and launch_backward.cpp. The arguments are checked, and
@@ -21,7 +22,7 @@ ForwardNeeds accept(const ForwardParams& params);
 int64_t accept(const BackwardParams& params);
 // In how many parts the kernels give each head of grad_k and grad_v. It divides heads / key_heads.
 int parts_for(const Problem& problem);
-// The sequences' padding has been dealt with.
+// The sequences' padding has been dealt with, if the kind needs that.
 void run(const ForwardParams& params);
 void run(const BackwardParams& params);
 

@@ -46,7 +46,7 @@ HOPPERS_WORK = {
     "'forward', many": "attention_forward",
     "'forward', many, right=0": "4 attention_reset attention_forward",
     "'forward', many, key_offsets=offsets": "4 attention_reset attention_forward",
-    f"'forward', x[0], {PACKED}": "fill_padding attention_forward",
+    f"'forward', x[0], {PACKED}": "attention_forward",
     f"'forward', many[0], {PACKED}": "4 fill_padding attention_forward",
     "'forward_without_lse', x": "attention_forward",
     "'forward_without_lse', many, right=0": "4 attention_reset attention_forward",

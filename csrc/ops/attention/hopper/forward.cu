@@ -1,6 +1,7 @@
 // Attention's forward on Hopper. A block takes one tile of queries after another. One warp loads their keys
 // and values, and each consumer warpgroup attends with 64 of the queries.
 #include <jitops/sm90/multiply.h>
+#include "../padding_rows.h"
 #include "schedule.h"
 #include "softmax.h"
 
@@ -215,6 +216,24 @@ class Consumer {
   Fragment<kHeadV> out_;
 };
 
+// In a call too small for a counter, the producer's three idle warps do this, which saves a launch.
+JITOPS_DEVICE void fill_padding(const Plan& plan, int idle_warp) {
+  const Problem& p = plan.problem;
+  const uint32_t rows = p.queries.rows, total = rows * (p.queries.starts ? 1 : p.batch),
+                 warps = 3 * gridDim.x;
+  JITOPS_NO_UNROLL
+  for (uint32_t first = 3 * blockIdx.x + idle_warp; first < total; first += 32 * warps) {
+    const uint32_t own = first + lane_index() * warps;
+    const bool is_padded = own < total && is_padding(p.queries, p.batch, own / rows, own % rows);
+    JITOPS_NO_UNROLL
+    for (uint32_t lanes = __ballot_sync(~0u, is_padded); lanes; lanes &= lanes - 1) {
+      const uint32_t index = first + (__ffs(lanes) - 1) * warps;
+      fill_row({p.queries, plan.out, plan.lse, p.heads, p.head_v}, true, index / rows, index % rows,
+               lane_index(), 32);
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_forward(const __grid_constant__ Plan plan) {
   Shared& shared = shared_layout<Shared>();
@@ -230,7 +249,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<kGroups == 2 ? 40 : 32>();
-    if (warp == 0) produce(plan, shared);
+    if (warp == 0)
+      produce(plan, shared);
+    else if (plan.problem.queries.offsets && !plan.schedule.taken)
+      fill_padding(plan, warp - 1);
   } else {
     grow_registers<kGroups == 2 ? 232 : 160>();
     Consumer(plan, shared, warp - 4).run();

@@ -13,7 +13,8 @@ bool tiles_are_equal(const Problem& p) {
 
 ForwardNeeds accept(const ForwardParams& p) {
   decline_unless_plain(p, p.extras);
-  return {false, !tiles_are_equal(p) && tiles_of(p) > jitops::multiprocessors()};
+  const bool counter = !tiles_are_equal(p) && tiles_of(p) > jitops::multiprocessors();
+  return {false, counter, counter};
 }
 
 void run(const ForwardParams& p) {
