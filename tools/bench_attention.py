@@ -1,6 +1,7 @@
 """Attention's TFLOP/s on this GPU, forward and backward, beside the backends of torch's SDPA that it has."""
 
 import argparse
+import contextlib
 import math
 import random
 import statistics
@@ -103,7 +104,8 @@ def step(attend: Function, inputs: list[Tensor], backward: bool, kind: str | Non
     grad_out = torch.randn_like(out)
 
     def run() -> None:
-        with attention_table.watching(kind):
+        # Watching makes the table choose anew, which is slower than the shortest kernels.
+        with attention_table.watching(kind) if kind else contextlib.nullcontext():
             torch.autograd.grad(out, inputs, grad_out, retain_graph=True) if backward else attend(*inputs)
 
     run()

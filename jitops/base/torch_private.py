@@ -114,6 +114,16 @@ def is_zero_tensor(tensor: "torch.Tensor") -> bool:
     return bool(probe(tensor) if probe else tensor.numel() and not any(tensor.stride()))
 
 
+def graph_assertion() -> Callable[[Any], None]:
+    """Gives a function that asserts a condition which a traced graph learns only as it runs."""
+
+    def by_branching(condition: Any) -> None:
+        if not condition:
+            raise RuntimeError("a condition of this graph does not hold")
+
+    return _find("_check") or by_branching
+
+
 def constant_when_compiled(function: Function) -> Function:
     """As torch.compiler.assume_constant_result, without the second that it may take to import Dynamo."""
     if DYNAMO in sys.modules:

@@ -22,7 +22,7 @@ class Autograd:
         self._recorder = cache(lambda: self.function(self._forward))  # on first use, since it slows an import
 
     def implement(self, library: torch.library.Library, overload: Overload) -> None:
-        self._call_overload = self._signature.by_position(overload)
+        self.overload, self._call_overload = overload, self._signature.by_position(overload)
         if torch_private.below_autograd():
             library.impl(overload, self.kernel, "Autograd")
         elif self.is_possible:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from jitops.base import torch_private
 from jitops.families.arguments import check_integer, given
 from jitops.families.attention import inputs
 from jitops.families.attention.backward import gradients
@@ -23,6 +24,7 @@ Window = Sequence[int] | Tensor
 QKV = tuple[Tensor, Tensor, Tensor]
 Offsets = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
+_assert_in_graph = torch_private.graph_assertion()
 _NUMBERS = (float, int, torch.SymFloat, numbers.Real)
 
 
@@ -279,7 +281,7 @@ def _window_integer(size: Any, window: Any) -> Any:
 def _mask(causal: bool, window_size: Window, alignment: str) -> tuple[int, int, bool]:
     window = _window_integers(window_size)
     if len(window) == 3 and not isinstance(window_size[2], int) and torch.compiler.is_compiling():
-        torch._check(window[2] <= 0)  # a graph cannot branch on it, but can assert it
+        _assert_in_graph(window[2] <= 0)  # a graph cannot branch on it, but can assert it
     if len(window) == 3 and window[2] > 0:
         raise NotImplementedError("attention has no sinks: the third element of window_size must be 0")
     if alignment not in ("bottom_right", "top_left"):
