@@ -8,9 +8,9 @@ import pytest
 
 import jitops
 
-from support import CALL, GPU_ARCHS, SOURCE, Project, on, with_mounts
+from support import CALL, SLOW_GPU_ARCHS, SOURCE, Project, on, with_mounts
 
-EVERY_BACKEND = ["cpu", *GPU_ARCHS]
+EVERY_BACKEND = ["cpu", *SLOW_GPU_ARCHS]
 AWKWARD = "a b $HOME $(touch hacked) `touch hacked` 'c' \"d\" e:f,g;h #é\\"
 
 

@@ -12,7 +12,7 @@ import pytest
 import jitops
 from jitops.build import entry, inputs, machine, toolchains
 
-from support import CALL, GPU_ARCHS, NO_TOOLS, SOURCE, on, script, slow, with_mounts
+from support import CALL, GPU_ARCHS, NO_TOOLS, SLOW_GPU_ARCHS, SOURCE, on, script, slow, with_mounts
 
 NAMES = ["one.h", "sub/two.h", "sub/three.h", "four.h"]
 FOLDERS = ["src", "a", "b", "c", "d"]
@@ -98,7 +98,7 @@ def untraceable_compiler(tmp_path):
 
 
 @pytest.mark.parametrize("seed", [0, *map(slow, range(1, 8))])
-@pytest.mark.parametrize("how", ["cpu", "untraced", *GPU_ARCHS])
+@pytest.mark.parametrize("how", ["cpu", "untraced", *SLOW_GPU_ARCHS])
 def test_random_trees_and_edits_give_what_an_empty_cache_gives(tmp_path, monkeypatch, how, seed):
     arch = "cpu" if how == "untraced" else how
     if how == "untraced":

@@ -44,6 +44,7 @@ def put_a_gcc_that_nvcc_rejects_first(tmp_path, monkeypatch):
     return good
 
 
+@pytest.mark.slow
 @pytest.mark.toolchain("cuda")
 @pytest.mark.parametrize(
     ("variable", "value"),

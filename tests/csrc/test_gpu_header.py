@@ -80,6 +80,7 @@ def test_the_cpu_archs_report_a_deadlock():
         kernels.diverge()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", GPU_ARCHS)
 def test_it_compiles_for_gpus(arch):
     assert arch.encode() in kernels.build(arch).read_bytes()

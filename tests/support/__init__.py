@@ -46,6 +46,7 @@ def slow(*values):
 
 
 GPU_ARCHS = [on("cuda", "sm_90"), on("hip", "gfx950")]
+SLOW_GPU_ARCHS = [pytest.param(*each.values, marks=[*each.marks, pytest.mark.slow]) for each in GPU_ARCHS]
 
 
 def wait_until(condition, seconds=TIMEOUT):

@@ -16,7 +16,7 @@ from jitops.loader import loading
 
 from support import DATA, Project, aiter_folder, make_read_only, obey_permissions
 
-pytestmark = pytest.mark.toolchain("hip")
+pytestmark = [pytest.mark.toolchain("hip"), pytest.mark.slow]
 
 ARCH = "gfx950"
 FIRST = aiter_folder.objects_of(ARCH)[0]
@@ -146,7 +146,6 @@ def test_a_miss_reads_no_source_and_builds_nothing(project, monkeypatch, capfd):
     assert not project.cache.exists() and capfd.readouterr() == ("", "")
 
 
-@pytest.mark.slow
 def test_other_host_sources_are_built_from_the_copies(built):
     csrc = give_own_jitops(built)
     assert found_by_a_call(built)
@@ -169,7 +168,6 @@ def test_the_copies_go_with_the_last_library(built):
     assert list(built.cache.iterdir()) == []
 
 
-@pytest.mark.slow
 def test_the_last_build_wins(built, hsa, original, first_build, tmp_path):
     def in_use(**options):
         path = found_by_a_call(built, **options)

@@ -42,6 +42,7 @@ def test_every_tiling_fits_shared_memory(arch):
         subprocess.run([*command, *macros, "-xc++", "-"], input=source, text=True, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [on("cuda", "sm_75"), on("cuda", "sm_86"), on("hip", "gfx1100")])
 def test_older_and_smaller_gpus_build(arch):
     for module, symbol in ((portable_forward, b"forward_fast"), (portable_backward, b"grad_keys_general")):
