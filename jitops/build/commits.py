@@ -7,7 +7,7 @@ from functools import cache
 
 from jitops.base import settings
 from jitops.base.errors import ToolchainError
-from jitops.build import layout, sharing, toolchains
+from jitops.build import layout, toolchains
 from jitops.build.entry import Entry
 from jitops.build.recipe import Recipe
 
@@ -68,6 +68,8 @@ def note(entry: Entry, recipe: Recipe) -> None:
     if commit := of(os.path.normpath(directory)) if directory else None:
         path = record_path(entry.directory, commit)
         if not os.path.exists(path):
+            from jitops.build import sharing
+
             with contextlib.suppress(OSError):
                 sharing.make_directory(own, os.path.dirname(path))
                 sharing.write(path, b"")

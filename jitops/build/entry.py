@@ -5,7 +5,6 @@ import json
 import os
 from typing import Any, NamedTuple
 
-from jitops.build import sharing
 from jitops.build.footprint import Footprint
 from jitops.build.inputs import digest_of
 
@@ -44,6 +43,8 @@ class Entry(NamedTuple):
 
 
 def write(directory: str, facts: dict[str, Any], library: bytes) -> None:
+    from jitops.build import sharing  # which a hit does not need
+
     name = f"{facts['module']}.so"
     described = {"name": name, "bytes": len(library), "sha256": hashlib.sha256(library).hexdigest()}
     manifest = {"format": FORMAT, **facts, "library": described}

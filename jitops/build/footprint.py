@@ -36,8 +36,9 @@ class Footprint(NamedTuple):
         for label, then in self.surroundings.items() if could_build else ():
             if outline(files.path(label)) != then:
                 yield _change(files.path(label), "changed")
+        directories = _Directories(files)
         for label, names in self.absent.items():
-            for path in _existing(files.path(label), names):
+            for path in directories.existing(label, names):
                 yield f"{os.path.normpath(path)} is new, and the compiler looks for it"
 
     def holds(self, files: Files, *, could_build: bool) -> bool:
@@ -82,17 +83,33 @@ def _change(path: str, now: str | None) -> str:
     return f"{os.path.normpath(path)} {'changed' if now else 'is gone'}"
 
 
-def _existing(directory: str, joined_names: str) -> list[str]:
-    names = joined_names.split("/")
-    if len(names) > _FEW_NAMES:
-        try:
-            # The file system may ignore case.
-            listed = {".", "..", *map(str.lower, os.listdir(directory))}
-            names = [name for name in names if name.lower() in listed]
-        except (FileNotFoundError, NotADirectoryError):
+class _Directories:
+    """Tells which names exist, with few system calls: most directories that were tried do not exist."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._listings: dict[str, set[str] | None] = {}  # in lower case, which a file system may ignore
+
+    def existing(self, label: str, joined_names: str) -> list[str]:
+        if self._is_known_absent(label):
             return []
-        except OSError:
-            pass  # it may be searched, though not listed
-    elif len(names) > 1 and not os.access(directory, os.F_OK):
-        return []
-    return [path for name in names if os.access(path := os.path.join(directory, name), os.F_OK)]
+        directory, names = self._files.path(label), joined_names.split("/")
+        if len(names) > _FEW_NAMES and (listed := self._list(label, directory)) is not None:
+            names = [name for name in names if name.lower() in listed]
+        return [path for name in names if os.access(path := os.path.join(directory, name), os.F_OK)]
+
+    def _is_known_absent(self, label: str) -> bool:
+        while "/" in label:
+            label, _, name = label.rpartition("/")
+            if (listed := self._listings.get(label)) is not None:
+                return bool(name) and name.lower() not in listed
+        return False
+
+    def _list(self, label: str, directory: str) -> set[str] | None:
+        try:
+            self._listings[label] = {".", "..", *map(str.lower, os.listdir(directory))}
+        except (FileNotFoundError, NotADirectoryError):
+            self._listings[label] = set()
+        except OSError:  # it may be searched, though not listed
+            self._listings[label] = None
+        return self._listings[label]

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 
 from jitops.base import limits
-from jitops.build import footprint, layout, sharing
+from jitops.build import footprint, layout
 from jitops.build.entry import Entry
 from jitops.build.footprint import Footprint
 from jitops.build.inputs import Inputs, description_key, digest_of
@@ -62,6 +62,8 @@ def promote(record: str) -> None:
 
 def add(cache: str, inputs: Inputs, found: Footprint, private: str) -> None:
     """`private` is a directory of the caller's own in that cache. Raises OSError."""
+    from jitops.build import sharing  # which a hit does not need
+
     record = {"format": FORMAT, "headers": list(found.headers), "others": found.others}
     written = os.path.join(private, _name_of(found))
     sharing.write(written, json.dumps(record).encode())

@@ -37,12 +37,15 @@ class File(NamedTuple):
 
 
 def read(path: str) -> File:
-    with open(path, "rb", buffering=0) as stream:
-        status = os.fstat(stream.fileno())
-        head = stream.read(min(status.st_size + 1, _CHUNK))
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        status = os.fstat(descriptor)
+        head = os.read(descriptor, min(status.st_size + 1, _CHUNK))
         digest = hashlib.sha256(head)
-        while len(head) != status.st_size and (chunk := stream.read(_CHUNK)):
+        while len(head) != status.st_size and (chunk := os.read(descriptor, _CHUNK)):
             digest.update(chunk)
+    finally:
+        os.close(descriptor)
     stamp = (status.st_ctime_ns, status.st_mtime_ns, status.st_ino)
     return File(digest.hexdigest(), stamp, head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)))
 
@@ -65,7 +68,7 @@ def examine(path: str, limit: int | None = None) -> File:
 def locate(label: str, roots: Mapping[str, str]) -> str:
     """The path of the file that a label names."""
     root, _, rest = label.partition("/")
-    return os.path.join(roots[root], rest) if root in roots else label
+    return f"{roots[root].rstrip('/')}/{rest}" if root in roots else label
 
 
 def utf16_problem(path: str) -> str:

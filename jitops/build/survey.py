@@ -77,7 +77,7 @@ class Survey:
             absent[directory].append(name or ".")
         footprint = Footprint(
             {label: states[label] for label in sorted(self._headers)},
-            {directory: "/".join(names) for directory, names in absent.items()},
+            {directory: "/".join(names) for directory, names in sorted(absent.items())},
             {label: states[label] for label in sorted(self._others)},
             {label: outline(inputs.path(label)) for label in sorted(self._surroundings)},
         )

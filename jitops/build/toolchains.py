@@ -1,19 +1,15 @@
 """Finding each backend's compiler, and telling one from another."""
 
+import contextlib
 import os
 import re
-import shutil
-import subprocess
-from functools import cache
 from typing import Any, NamedTuple
 
-from jitops.base import forking, minimums, paths, rocm, settings
+from jitops.base import paths, settings
 from jitops.base.errors import ToolchainError
-from jitops.base.rocm import hip_runtime_library as hip_runtime_library
-from jitops.base.rocm import rocm_root
 from jitops.build.inputs import digest_of, read
+from jitops.build.probes import Command, Questions, which
 
-_PROBE_SECONDS = 60
 COMPILER_LAUNCHERS = ("ccache", "sccache", "distcc")
 # No compiler is this small, so such a program is a wrapper, whose content says what it does.
 _LARGEST_WRAPPER = 256 << 10
@@ -37,6 +33,8 @@ class Toolchain(NamedTuple):
 
     def shortfalls(self) -> list[str]:
         """A sentence for each part that is older than jitops supports."""
+        from jitops.base import minimums
+
         toolkit = {"cuda": "nvcc", "hip": "ROCm"}.get(self.backend)
         versions = {"gcc": self.gcc_version, **({toolkit: self.identity["runtime"]} if toolkit else {})}
         return [text for tool, version in versions.items() if (text := minimums.shortfall(tool, version))]
@@ -46,25 +44,21 @@ def describe(identity: dict[str, Any]) -> str:
     return ", ".join(dict.fromkeys([identity["compiler"], identity["host"]]))
 
 
+# The backend, the compiler, its host, ROCm's root, names_host, the stamps of those files, and the variables.
+_Choice = tuple[str, Command, Command, str, bool, tuple[tuple[str, int], ...], tuple[tuple[str, str], ...]]
+
+# A wrapper script's path says nothing of what it runs, so each is asked, once per process and file.
+_known: dict[_Choice, Toolchain] = {}
+_asked_early: dict[tuple[int, _Choice], Questions] = {}  # by process, since a child must not take the answers
+
+
 def find(backend: str) -> Toolchain:
     """Raises ToolchainError, with the cure, if the backend has no working compiler here."""
-    host: tuple[str, ...]
-    compiler: tuple[str, ...]
-    root, names_host = "", False
-    if backend == "hip":
-        root = rocm_root()
-        compiler = host = (rocm.clang(root),)
-    elif backend == "cuda":
-        compiler = (_nvcc(),)
-        host, names_host = _nvcc_host(compiler[0])
-    else:
-        compiler = host = _cxx()
-    # A wrapper script's path says nothing of what it runs, so each is asked, once per process and file.
-    # A later word may be the real program, as in "env g++".
-    words = (word for word in (*compiler, *host) if not word.startswith("-"))
-    files = dict.fromkeys(filter(os.path.isfile, (shutil.which(word) or word for word in words)))
-    stamps = tuple((path, os.stat(path).st_ctime_ns) for path in files)
-    return _identify(backend, compiler, host, root, names_host, stamps, settings.toolchain_variables())
+    choice = _choose(backend)
+    if choice not in _known:
+        questions = _asked_early.pop((os.getpid(), choice), None) or _ask_versions(choice)
+        _known[choice] = _identify(choice, questions.answers())
+    return _known[choice]
 
 
 def find_or_none(backend: str) -> Toolchain | None:
@@ -74,47 +68,58 @@ def find_or_none(backend: str) -> Toolchain | None:
         return None
 
 
-def run_all(*commands: tuple[str, ...], answers_on_stderr: bool = False) -> list[str]:
+def ask_early(backend: str) -> None:
+    """Lets the compilers answer while the caller does other work, before a process's first find()."""
+    if not (_known or _asked_early):
+        with contextlib.suppress(ToolchainError):
+            choice = _choose(backend)
+            _asked_early[os.getpid(), choice] = _ask_versions(choice)
+
+
+def run_all(*commands: Command, answers_on_stderr: bool = False) -> list[str]:
     """The output of commands that only ask a tool something, run side by side."""
-    processes, outputs = [], []
-    try:
-        for command in commands:
-            # Apart, since the dynamic linker and shells put their warnings first.
-            options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-            # A translated version line would make one compiler look like two.
-            options |= {
-                "stdin": subprocess.DEVNULL,
-                "env": {**settings.compiler_environment(), "LC_ALL": "C"},
-            }
-            processes.append(subprocess.Popen(command, text=True, errors="replace", **options))
-        for command, process in zip(commands, processes, strict=True):
-            with forking.allowed():
-                output, errors = (text.strip() for text in process.communicate(timeout=_PROBE_SECONDS))
-            outputs.append(errors if answers_on_stderr else output or errors)
-            if process.returncode:
-                raise ToolchainError(
-                    f"`{' '.join(command)}` failed: {errors or output or process.returncode}"
-                )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ToolchainError(f"cannot run {command[0]}: {error}") from None
-    finally:
-        for process in processes[len(outputs) :]:
-            with process:
-                process.kill()
-    return outputs
+    return Questions(commands).answers(on_stderr=answers_on_stderr)
 
 
-@cache
-def _identify(
-    backend: str,
-    compiler: tuple[str, ...],
-    host: tuple[str, ...],
-    root: str,
-    names_host: bool,
-    stamps: tuple[tuple[str, int], ...],
-    variables: tuple[tuple[str, str], ...],
-) -> Toolchain:
-    versions = run_all(*((*command, "--version") for command in dict.fromkeys([compiler, host])))
+def rocm_root() -> str:
+    from jitops.base import rocm
+
+    return rocm.rocm_root()
+
+
+def hip_runtime_library(root: str) -> str:
+    from jitops.base import rocm
+
+    return rocm.hip_runtime_library(root)
+
+
+def _choose(backend: str) -> _Choice:
+    host: Command
+    compiler: Command
+    root, names_host = "", False
+    if backend == "hip":
+        from jitops.base import rocm
+
+        root = rocm.rocm_root()
+        compiler = host = (rocm.clang(root),)
+    elif backend == "cuda":
+        compiler = (_nvcc(),)
+        host, names_host = _nvcc_host(compiler[0])
+    else:
+        compiler = host = _cxx()
+    # A later word may be the real program, as in "env g++".
+    later = (which(word) or word for word in host[1:] if not word.startswith("-"))
+    files = dict.fromkeys([compiler[0], host[0], *filter(os.path.isfile, later)])
+    stamps = tuple((path, os.stat(path).st_ctime_ns) for path in files)
+    return backend, compiler, host, root, names_host, stamps, settings.toolchain_variables()
+
+
+def _ask_versions(choice: _Choice) -> Questions:
+    return Questions([(*command, "--version") for command in dict.fromkeys(choice[1:3])])
+
+
+def _identify(choice: _Choice, versions: list[str]) -> Toolchain:
+    backend, compiler, host, root, names_host, stamps, variables = choice
     compiler_version, host_version = _version_line(versions[0]), _version_line(versions[-1])
     runtime = ""
     if backend == "cuda":
@@ -122,6 +127,8 @@ def _identify(
             raise ToolchainError(f"{compiler[0]} does not answer --version as nvcc does")
         compiler_version, runtime = f"nvcc {match[1]}", match[1]
     if backend == "hip":
+        from jitops.base import rocm
+
         runtime = rocm.hip_version(root)
     scripts = tuple(path for path, _ in stamps if os.path.getsize(path) <= _LARGEST_WRAPPER)
     identity = {
@@ -135,14 +142,20 @@ def _identify(
         "machine": os.uname().machine,
         "libc": os.confstr("CS_GNU_LIBC_VERSION"),
     }
-    gcc = "Free Software Foundation" in versions[-1] and re.search(r"\) (\d+\.\d+\S*)", host_version)
-    return Toolchain(backend, compiler, host, root, identity, names_host, scripts, gcc[1] if gcc else "")
+    # As in "g++ (GCC) 8.5.0 20210514 (Red Hat 8.5.0-22)".
+    gcc = (
+        host_version.partition(") ")[2].partition(" ")[0]
+        if "Free Software Foundation" in versions[-1]
+        else ""
+    )
+    return Toolchain(backend, compiler, host, root, identity, names_host, scripts, gcc)
 
 
 def _version_line(text: str) -> str:
     """A wrapper may print a banner first."""
     lines = text.splitlines() or [""]
-    return next((line for line in lines if re.search(r"(^|\s)v?\d+\.\d", line)), lines[0])
+    numbered = (line for line in lines for word in line.split() if word[0].isdigit() and "." in word)
+    return next(numbered, lines[0])
 
 
 def without_launcher(command: tuple[str, ...]) -> tuple[str, ...]:
@@ -150,7 +163,7 @@ def without_launcher(command: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _executable(name: str, variable: str) -> str:
-    if not (path := shutil.which(name)):
+    if not (path := which(name)):
         raise ToolchainError(f"{variable} names {name}, which is not a program")
     return os.path.abspath(path)
 
@@ -158,7 +171,7 @@ def _executable(name: str, variable: str) -> str:
 def _cxx() -> tuple[str, ...]:
     if command := settings.cxx():
         return (_executable(command[0], "CXX"), *command[1:])
-    if path := shutil.which("g++") or shutil.which("c++") or shutil.which("clang++"):
+    if path := which("g++") or which("c++") or which("clang++"):
         return (os.path.abspath(path),)
     raise ToolchainError("no C++ compiler is on PATH (install g++, or set CXX)")
 
@@ -168,21 +181,21 @@ def _nvcc_host(nvcc: str) -> tuple[tuple[str], bool]:
     if chosen := settings.nvcc_host_compiler():
         variable, name = chosen
         if os.path.isdir(name):
-            name = shutil.which("g++", path=name) or os.path.join(name, "gcc")
+            name = which(f"{name}/g++") or os.path.join(name, "gcc")
         return (_executable(name, variable),), True
     if settings.cxx():
         return (_executable(without_launcher(_cxx())[0], "CXX"),), True
-    if nvcc == _DEBIAN_NVCC and (debians := shutil.which("g++", path=_DEBIAN_NVCC_PATH)):
+    if nvcc == _DEBIAN_NVCC and (debians := which(f"{_DEBIAN_NVCC_PATH}/g++")):
         return (debians,), False
     # Left alone, nvcc runs gcc, or what a wrapper of it has chosen.
-    cxx, gcc = _cxx()[0], shutil.which("gcc")
+    cxx, gcc = _cxx()[0], which("gcc")
     return (cxx,), not gcc or cxx != os.path.join(os.path.dirname(os.path.abspath(gcc)), "g++")
 
 
 def _nvcc() -> str:
     if home := settings.cuda_home():
         return _executable(os.path.join(home, "bin", "nvcc"), "CUDA_HOME")
-    found = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    found = which("nvcc") or which("/usr/local/cuda/bin/nvcc")
     if found := found or next(iter(paths.in_wheels("nvidia/cu*/bin/nvcc")), None):
         return os.path.abspath(found)
     raise ToolchainError(

@@ -1,14 +1,16 @@
 """The devices of this machine: their archs, and the drivers that run code on them."""
 
-import ctypes
 import re
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jitops.base import archs
 from jitops.base.errors import Error
+
+if TYPE_CHECKING:
+    import ctypes  # at run time only where there is a GPU, since it is slow to import
 
 # DLPack's device types.
 HOST, CUDA, ROCM = 1, 2, 10
@@ -53,6 +55,8 @@ def of(device_type: int, ordinal: int) -> Device:
 
 def of_managed_memory(address: int) -> int:
     """The ordinal of the GPU that allocated it. An empty array has no address, and takes the current GPU."""
+    import ctypes
+
     driver, ordinal = _cuda_driver(), ctypes.c_int()
     if address:
         return _ask(driver.cuPointerGetAttribute, _POINTER_DEVICE_ORDINAL, ctypes.c_uint64(address))
@@ -98,7 +102,9 @@ def expand_archs(texts: Iterable[str]) -> list[str]:
 
 
 @cache
-def _cuda_driver() -> ctypes.CDLL:
+def _cuda_driver() -> "ctypes.CDLL":
+    import ctypes
+
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -109,6 +115,8 @@ def _cuda_driver() -> ctypes.CDLL:
 
 
 def _ask(function: Callable[..., int], *arguments: object) -> int:
+    import ctypes
+
     answer = ctypes.c_int()
     if status := function(ctypes.byref(answer), *arguments):
         raise Error(f"{function.__name__}{arguments} failed with error {status}")
@@ -131,6 +139,8 @@ def _cuda_archs() -> list[str]:
 
 
 def _hip_device(ordinal: int) -> Device:
+    import ctypes
+
     from jitops.devices import hip_runtime
 
     runtime = hip_runtime.library()

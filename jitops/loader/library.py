@@ -3,16 +3,12 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from jitops.base import forking, settings
 from jitops.base.errors import Error
 from jitops.build.recipe import Variant
-from jitops.loader import signatures
 from jitops.loader.declaration import Declaration
-
-if TYPE_CHECKING:
-    pass
 
 Binding = tuple[object, str, Callable[[int], int] | None]
 
@@ -60,7 +56,11 @@ class Library:
         if name not in found:
             exports = ", ".join(sorted(found)) or "nothing: add JITOPS_EXPORT(function); to its source"
             raise AttributeError(f"module {module} has no export {name!r}. It exports {exports}")
-        if stub and not signatures.agree(found[name], stub.signature):
+        if not stub or found[name] == stub.signature:
+            return binding
+        from jitops.loader import signatures
+
+        if not signatures.agree(found[name], stub.signature):
             returns_tensor = found[name][0] in "tT" and stub.signature[0] == "v"
             raise TypeError(
                 f"{module}.{name} is {signatures.spell(found[name])} in C++, but its stub, with results "
@@ -85,11 +85,15 @@ class Library:
 
     def _bind(self, device_type: int, index: int) -> Binding:
         from jitops import devices
-        from jitops.loader import loading
+        from jitops.build import toolchains
 
         if (device_type, index) not in self._bindings:
             device = devices.of(device_type, index)
             recipe = self._declaration.recipe(self._variant, device.arch)
+            if not (settings.prebuilt_dirs() or settings.no_build()):
+                toolchains.ask_early(recipe.backend)
+            from jitops.loader import loading  # whose import takes about as long as their answer
+
             handle, self._paths[device.arch] = loading.load(recipe, device, self._paths.get(device.arch))
             self._bindings[device_type, index] = (handle, device.arch, device.current_stream)
         return self._bindings[device_type, index]

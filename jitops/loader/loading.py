@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from jitops import devices
 from jitops.base import archs, settings
 from jitops.base.errors import Error, NotBuiltError
-from jitops.build import commits, lookup, messages, toolchains
+from jitops.build import commits, lookup, toolchains
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
 from jitops.build.recipe import Recipe
@@ -47,9 +47,8 @@ def load_if_cached(recipe: Recipe, device: devices.Device) -> tuple[object, str]
     """As `load`, but it never builds, and a module that was never built costs no reading of its sources."""
     misfits: list[str] = []
     found = _load_cached(recipe, device, misfits) if lookup.has_module(recipe.module, recipe.arch) else None
-    if settings.verbose():
-        for misfit in misfits:
-            messages.say(misfit)
+    for misfit in misfits:
+        _say_if_verbose(misfit)
     return found
 
 
@@ -74,14 +73,22 @@ def _load_cached(recipe: Recipe, device: devices.Device, misfits: list[str]) -> 
     for entry in lookup.for_call(Inputs(recipe)):
         if loaded := _try(entry, device, misfits):
             commits.note(entry, recipe)
-            if settings.verbose():
-                messages.say(f"loaded {recipe} from {entry.library}")
+            _say_if_verbose(f"loaded {recipe} from {entry.library}")
             return loaded
     return None
 
 
+def _say_if_verbose(text: str) -> None:
+    if settings.verbose():
+        from jitops.build import messages
+
+        messages.say(text)
+
+
 def _require_permission_to_build(recipe: Recipe, misfits: list[str]) -> None:
     if settings.no_build():
+        from jitops.build import messages
+
         raise NotBuiltError(messages.not_built(recipe, "JITOPS_NO_BUILD is set", misfits))
 
 

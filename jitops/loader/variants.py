@@ -1,7 +1,8 @@
 """The variants that a module declares. A product of values is never spelt out, so it may be of any size."""
 
+import functools
 import itertools
-import math
+import operator
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
@@ -34,7 +35,7 @@ class Product(Sequence[Variant]):
 
     def __init__(self, axes: Mapping[str, Sequence[str]]) -> None:
         self.axes = dict(axes)
-        self.size = math.prod(map(count, axes.values()))
+        self.size = functools.reduce(operator.mul, map(count, axes.values()), 1)
 
     def __len__(self) -> int:
         return self.size
