@@ -50,8 +50,8 @@ def configure_guard(
     dual_level_name: str,
     /,
 ) -> None: ...
-def is_plain(required: int, /, *tensors: object) -> bool:
-    """Whether a call with these tensors may skip torch's dispatcher. Those after `required` may be None."""
+def is_plain(required: int, /, *tensors: object) -> bool | None:
+    """Whether a call may skip the dispatcher, or None if it could but for a gradient to record.
 
-def is_plain_but_for_grad(required: int, /, *tensors: object) -> bool:
-    """The same, whether or not they require grad."""
+    Tensors after the first `required` may be None.
+    """

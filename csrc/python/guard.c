@@ -21,35 +21,36 @@ PyObject* configure_guard(PyObject* module, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-// Returns 1 if it does, 0 if not, or -1 with an exception set.
-static int needs_dispatcher(PyObject* const* tensors, Py_ssize_t count, Py_ssize_t required, int for_grad) {
+// Returns 1 if it does, 0 if not, or -1 with an exception set. Gradients are left out of it.
+static int needs_dispatcher(PyObject* const* tensors, Py_ssize_t count, Py_ssize_t required) {
   int needed = 0;
   for (Py_ssize_t i = 0, probes = PyTuple_Size(torch.probes); i < probes && !needed; ++i)
     needed = take_truth(PyObject_CallNoArgs(PyTuple_GetItem(torch.probes, i)));
   if (needed) return needed;
   PyObject* dual_level = PyDict_GetItem(torch.forward_ad, torch.dual_level_name);
   if (!dual_level || PyLong_AsLong(dual_level) >= 0) return 1;
-  int recording = for_grad ? take_truth(PyObject_CallNoArgs(torch.is_grad_enabled)) : 0;
-  if (recording < 0) return -1;
-  for (Py_ssize_t i = 0; i < count && !needed; ++i) {
+  for (Py_ssize_t i = 0; i < count; ++i) {
     PyObject *tensor = tensors[i], *type = (PyObject*)Py_TYPE(tensor);
     if (tensor == Py_None && i >= required) continue;
     if (type != torch.tensor_type && type != torch.parameter_type) return 1;
-    if (recording) needed = take_truth(PyObject_GetAttr(tensor, torch.requires_grad_name));
   }
-  return needed;
+  return 0;
 }
 
-static PyObject* skips_dispatcher(PyObject* const* arguments, Py_ssize_t count, int for_grad) {
-  int needed =
-      count ? needs_dispatcher(arguments + 1, count - 1, PyLong_AsSsize_t(arguments[0]), for_grad) : 1;
-  return needed < 0 ? NULL : PyBool_FromLong(!needed);
+// Returns 1 if it does, 0 if not, or -1 with an exception set.
+static int records_gradient(PyObject* const* tensors, Py_ssize_t count) {
+  int is_enabled = take_truth(PyObject_CallNoArgs(torch.is_grad_enabled)), records = 0;
+  if (is_enabled <= 0) return is_enabled;
+  for (Py_ssize_t i = 0; i < count && !records; ++i)
+    if (tensors[i] != Py_None) records = take_truth(PyObject_GetAttr(tensors[i], torch.requires_grad_name));
+  return records;
 }
 
+// Takes the number of tensors that may not be None, then the tensors. Returns True if the call may skip the
+// dispatcher, None if it could but for a gradient to record, and else False.
 PyObject* is_plain(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-  return skips_dispatcher(arguments, count, 1);
-}
-
-PyObject* is_plain_but_for_grad(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-  return skips_dispatcher(arguments, count, 0);
+  int needed = count ? needs_dispatcher(arguments + 1, count - 1, PyLong_AsSsize_t(arguments[0])) : 1;
+  if (needed) return needed < 0 ? NULL : Py_NewRef(Py_False);
+  int records = records_gradient(arguments + 1, count - 1);
+  return records < 0 ? NULL : Py_NewRef(records ? Py_None : Py_True);
 }

@@ -58,7 +58,6 @@ PyObject* make_export(PyObject* module, PyObject* arguments);
 // guard.c
 PyObject* configure_guard(PyObject* module, PyObject* arguments);
 PyObject* is_plain(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
-PyObject* is_plain_but_for_grad(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
 
 static inline int is_empty(const JitopsTensor* view) {
   int empty = 0;

@@ -55,7 +55,6 @@ static PyMethodDef functions[] = {
     {"make_export", make_export, METH_VARARGS, NULL},
     {"configure_guard", configure_guard, METH_VARARGS, NULL},
     {"is_plain", (PyCFunction)(void (*)(void))is_plain, METH_FASTCALL, NULL},
-    {"is_plain_but_for_grad", (PyCFunction)(void (*)(void))is_plain_but_for_grad, METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };
 

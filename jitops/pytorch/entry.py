@@ -30,7 +30,6 @@ launcher.configure_guard(
     torch_private.DUAL_LEVEL,
 )
 _is_compiling, _is_plain = torch.compiler.is_dynamo_compiling, launcher.is_plain
-_is_plain_but_for_grad = launcher.is_plain_but_for_grad
 _autograd_comes_first = torch_private.autograd_comes_first()
 _increment_versions = torch_private.version_incrementer()
 
@@ -44,30 +43,24 @@ def enclose(__signature, __stub, __exports, __chooser, __autograd):
         __overload = overload
 
     def __run({arguments}):
-        __key = {key}
-        __export = __exports[__key]
-        {allocate}
-        try:
-            __answer = __export({export_arguments})
-        except (GivenUp, Declined) as __error:
-            __answer = __exports.recover(__error, __key, {export_arguments})
+        {run}
         {after}
         return {returned}
 
     def __start_recording():
         nonlocal __record
-        __record = _recorder(__signature, __run, __autograd)
+        __record = _recorder(__signature, __stub, __exports, __autograd)
         return __record
 
     def {name}({parameters}):
         if _is_compiling():
             return __overload({traced})
-        if _is_plain({guarded}){lists_are_plain}:
+        if (__is_plain := _is_plain({guarded})){lists_are_plain}:
             try:
                 return __run({arguments})
             except UnusableTensorError:
                 pass
-        elif {is_differentiable} and _is_plain_but_for_grad({guarded}) and _autograd_comes_first(__overload):
+        elif {is_differentiable} and __is_plain is None and _autograd_comes_first(__overload):
             return (__record or __start_recording())({arguments})
         return _dispatch(__overload, __signature, {arguments})
 
@@ -75,10 +68,11 @@ def enclose(__signature, __stub, __exports, __chooser, __autograd):
 """
 # Apart, since most processes record no gradient, and compiling takes time.
 _RECORDING_TEMPLATE = """
-def enclose(__signature, __run, __autograd):
+def enclose(__signature, __stub, __exports, __chooser, __autograd):
     def forward(__context, {arguments}):
         try:
-            __results = __run({arguments})
+            {run}
+            __results = {returned}
         except UnusableTensorError:
             __results = _dispatch(__autograd.overload, __signature, {arguments})
         if __autograd.setup_context:
@@ -87,6 +81,13 @@ def enclose(__signature, __run, __autograd):
 
     return forward
 """
+_RUN_TEMPLATE = """__key = {key}
+__export = __exports[__key]
+{allocate}
+try:
+    __answer = __export({arguments})
+except (GivenUp, Declined) as __error:
+    __answer = __exports.recover(__error, __key, {arguments})"""
 
 
 def _enclosing(source: str, name: str) -> Function:
@@ -96,10 +97,23 @@ def _enclosing(source: str, name: str) -> Function:
     return defined["enclose"]
 
 
-def _recorder(signature: StubSignature, run: Function, autograd: Autograd) -> Function:
-    """`run`, with the op's backward in the graph."""
-    source = _RECORDING_TEMPLATE.format(arguments="".join(f"{name}, " for name in signature.names))
-    forward = _enclosing(source, signature.name)(signature, run, autograd)
+def _spell_run(signature: StubSignature, exports: Exports, indent: int) -> dict[str, str]:
+    """The statements that allocate the results and call the export, and the expression of what they give."""
+    results = [f"__result{index}" for index in range(signature.results_passed)]
+    allocate = f"{', '.join(results) or '__nothing'} = __stub({_spell_call(signature, signature.names)})"
+    run = _RUN_TEMPLATE.format(
+        key=exports.key_source,
+        allocate="" if signature.export_allocates else allocate,
+        arguments=", ".join([*results, *signature.names]),
+    )
+    return {"run": run.replace("\n", "\n" + " " * indent), "returned": ", ".join(results) or "__answer"}
+
+
+def _recorder(signature: StubSignature, stub: Function, exports: Exports, autograd: Autograd) -> Function:
+    """The op's kernel, with its backward in the graph."""
+    arguments = "".join(f"{name}, " for name in signature.names)
+    source = _RECORDING_TEMPLATE.format(arguments=arguments, **_spell_run(signature, exports, indent=12))
+    forward = _enclosing(source, signature.name)(signature, stub, exports, exports.chooser, autograd)
     return torch_private.bare_apply(autograd.function(forward))
 
 
@@ -112,26 +126,21 @@ def compile_entry(
     """The function for users, the kernel that it or the dispatcher runs, and the way to give it its op."""
     names, kinds = signature.names, signature.kinds
     positional, keyword_only = names[: signature.positional_count], names[signature.positional_count :]
-    results = [f"__result{index}" for index in range(signature.results_passed)]
     required = [names[i] for i in signature.single_tensors if not kinds[i].is_optional]
     optional = [names[i] for i in signature.single_tensors if kinds[i].is_optional]
     written = ["*" * kinds[i].is_list + names[i] for i in signature.mutated]
     traced = (
         f"_from_numpy({name})" if kind.has_numbers else name for name, kind in zip(names, kinds, strict=True)
     )
-    allocate = f"{', '.join(results) or '__nothing'} = __stub({_spell_call(signature, names)})"
     source = _TEMPLATE.format(
         name=stub.__name__,
         parameters=", ".join([*positional, "*", *keyword_only] if keyword_only else names),
         arguments=", ".join(names),
         traced=_spell_call(signature, traced),
-        key=exports.key_source,
         # Autograd does not look inside a list, so the op's autograd kernel unpacks those.
         is_differentiable=autograd.is_possible and not signature.tensor_lists,
-        allocate="" if signature.export_allocates else allocate,
-        export_arguments=", ".join([*results, *names]),
         after=f"_mark_written({', '.join(written)})" if written else "",
-        returned=", ".join(results) or "__answer",
+        **_spell_run(signature, exports, indent=8),
         guarded=", ".join([str(len(required)), *required, *optional]),
         lists_are_plain="".join(f" and _are_plain({names[i]})" for i in signature.tensor_lists),
     )
@@ -168,7 +177,7 @@ def _from_numpy(value: Any) -> Any:
 
 
 def _are_plain(tensors: object) -> bool:
-    return isinstance(tensors, (list, tuple)) and _is_plain(len(tensors), *tensors)
+    return isinstance(tensors, (list, tuple)) and bool(_is_plain(len(tensors), *tensors))
 
 
 def _mark_written(*tensors: torch.Tensor | None) -> None:

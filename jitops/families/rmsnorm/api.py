@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitops.families.rmsnorm import PUBLIC, reference
+from jitops.families.rmsnorm import PUBLIC
 from jitops.families.rmsnorm.modules import kernels, mixed_kernels
 from jitops.loader.table import Dtype, Row, Table
 from jitops.pytorch.op import op
@@ -21,8 +21,12 @@ _TABLE = Table(
 )
 
 
+def _reference() -> Any:
+    return import_module("jitops.families.rmsnorm.reference")  # not above, where it would slow a first call
+
+
 def _rms_norm_in_torch(out: Tensor, input: Tensor, weight: Tensor, epsilon: float, sensitive: int) -> None:
-    out.copy_(reference.rms_norm(input, weight, epsilon, sensitive))
+    out.copy_(_reference().rms_norm(input, weight, epsilon, sensitive))
 
 
 @op(_TABLE, fallback=_rms_norm_in_torch)
@@ -38,7 +42,7 @@ def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_
 
 def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, _: Tensor, *arguments: Any) -> None:
     for tensor, values in zip(
-        (grad_input, grad_weight), reference.rms_norm_backward(*arguments), strict=True
+        (grad_input, grad_weight), _reference().rms_norm_backward(*arguments), strict=True
     ):
         tensor.copy_(values)
 
@@ -57,15 +61,15 @@ def rms_norm_backward(
 
 
 def _save_for_backward(context: Any, inputs: tuple[Tensor, Tensor, float, int], output: Tensor) -> None:
-    context.save_for_backward(*inputs[:2])
-    context.options = inputs[2:]
+    input, weight, context.epsilon, context.sensitive = inputs
+    context.save_for_backward(input, weight)
 
 
 def _backward(context: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
     input, weight = context.saved_tensors
     matrix = (math.prod(input.shape[:-1]), input.shape[-1])
     grad_input, grad_weight, _ = rms_norm_backward(
-        grad_out.reshape(matrix), input.reshape(matrix), weight, *context.options
+        grad_out.reshape(matrix), input.reshape(matrix), weight, context.epsilon, context.sensitive
     )
     return grad_input.view(input.shape), grad_weight, None, None
 
@@ -77,7 +81,7 @@ rmsnorm2d_fwd = rms_norm
 @op(
     _TABLE,
     mutates=("out", "residual_out"),
-    fallback=reference.rmsnorm2d_fwd_with_add,
+    fallback=lambda *arguments: _reference().rmsnorm2d_fwd_with_add(*arguments),
 )
 def rmsnorm2d_fwd_with_add(
     out: Tensor,
