@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import warnings
 
 from jitops.base.errors import BuildError
@@ -33,7 +32,10 @@ def _switch(name: str) -> bool:
 
 
 def _command(name: str) -> list[str]:
-    text = _text(name) or ""
+    if not (text := _text(name)):
+        return []
+    import shlex  # not above, where it would slow every first call
+
     try:
         return [text] if os.path.isfile(text) else shlex.split(text)
     except ValueError as error:

@@ -7,6 +7,7 @@ The file is here, and imports no torch, because the loader and the devices need 
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -56,26 +57,19 @@ def is_under_torch_func() -> bool:
     return bool(probe and probe())
 
 
-def autograd_comes_first() -> Callable[[Overload], bool]:
-    """Gives a test of whether the dispatcher would go straight to an op's autograd kernel."""
-    names = (
-        "_dispatch_key_parse",
-        "_dispatch_tls_is_dispatch_key_excluded",
-        "_is_any_autocast_enabled",
-        "_dispatch_has_kernel_for_dispatch_key",
-    )
-    parse, is_excluded, is_autocasting, has_kernel = found = [_find(f"_C.{name}") for name in names]
-    if not all(found):
-        return lambda overload: False
-    autograd = parse("AutogradFunctionality")
+def autograd_exclusion_probe() -> Callable[[], bool]:
+    """True in inference mode and inside another op's kernel, whatever grad mode says."""
+    parse, is_excluded = _find("_C._dispatch_key_parse"), _find("_C._dispatch_tls_is_dispatch_key_excluded")
+    return partial(is_excluded, parse("AutogradFunctionality")) if parse and is_excluded else lambda: True
 
-    def test(overload: Overload) -> bool:
-        # Inference mode and the inside of another op's kernel exclude autograd, whatever grad mode says.
-        return not is_excluded(autograd) and not (
-            is_autocasting() and any(has_kernel(overload.name(), f"Autocast{on}") for on in ("CPU", "CUDA"))
-        )
 
-    return test
+def autocast_probe() -> Callable[[], bool]:
+    return _find("_C._is_any_autocast_enabled") or (lambda: True)
+
+
+def has_autocast_kernel(overload: Overload) -> bool:
+    has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
+    return not has_kernel or any(has_kernel(overload.name(), f"Autocast{on}") for on in ("CPU", "CUDA"))
 
 
 def below_autograd() -> Callable[[], AbstractContextManager[Any]] | None:
@@ -86,6 +80,10 @@ def below_autograd() -> Callable[[], AbstractContextManager[Any]] | None:
 def bare_apply(function: "type[torch.autograd.Function]") -> Callable[..., Any]:
     """function.apply, without the part in Python that serves torch.func."""
     if _find("_C._FunctionBase.apply"):
+        # Each call looks these up by a fresh string, which no cache helps to find in a base class.
+        for name in ("setup_context", "clear_saved_tensors_on_access", "boxed_grads_call"):
+            if hasattr(function, name):
+                setattr(function, name, getattr(function, name))
         return super(_find("autograd.Function"), function).apply  # type: ignore[no-any-return]
     return function.apply
 

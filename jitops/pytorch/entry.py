@@ -11,9 +11,9 @@ import torch
 from torch.autograd import forward_ad
 
 from jitops.base import torch_private
-from jitops.base.errors import Declined, UnusableTensorError  # noqa: F401  (used in _TEMPLATE)
+from jitops.base.errors import Declined, UnusableTensorError  # noqa: F401  (used in the templates)
 from jitops.base.torch_private import Overload
-from jitops.loader.library import GivenUp  # noqa: F401  (used in _TEMPLATE)
+from jitops.loader.library import GivenUp  # noqa: F401  (used in the templates)
 from jitops.loader.native import launcher
 from jitops.pytorch.autograd import Autograd
 from jitops.pytorch.choosing import Exports
@@ -30,43 +30,44 @@ launcher.configure_guard(
     torch_private.DUAL_LEVEL,
 )
 _is_compiling, _is_plain = torch.compiler.is_dynamo_compiling, launcher.is_plain
-_autograd_comes_first = torch_private.autograd_comes_first()
+_is_autograd_excluded = torch_private.autograd_exclusion_probe()
+_is_autocasting, _has_autocast_kernel = torch_private.autocast_probe(), torch_private.has_autocast_kernel
 _increment_versions = torch_private.version_incrementer()
 
 # Its own names start with two underscores, to stay clear of the stub's parameters.
-_TEMPLATE = """
-def enclose(__signature, __stub, __exports, __chooser, __autograd):
-    __overload = __record = None
+_ENTRY_TEMPLATE = """
+def enclose(__signature, __kernels):
+    __overload = None
 
     def __dispatch_to(overload):
         nonlocal __overload
         __overload = overload
-
-    def __run({arguments}):
-        {run}
-        {after}
-        return {returned}
-
-    def __start_recording():
-        nonlocal __record
-        __record = _recorder(__signature, __stub, __exports, __autograd)
-        return __record
 
     def {name}({parameters}):
         if _is_compiling():
             return __overload({traced})
         if (__is_plain := _is_plain({guarded})){lists_are_plain}:
             try:
-                return __run({arguments})
+                return __kernels.run({arguments})
             except UnusableTensorError:
                 pass
-        elif {is_differentiable} and __is_plain is None and _autograd_comes_first(__overload):
-            return (__record or __start_recording())({arguments})
+        elif {is_differentiable} and __is_plain is None and not (
+            _is_autograd_excluded() or (_is_autocasting() and _has_autocast_kernel(__overload))
+        ):
+            return __kernels.record({arguments})
         return _dispatch(__overload, __signature, {arguments})
 
-    return {name}, __run, __dispatch_to
+    return {name}, __dispatch_to
 """
-# Apart, since most processes record no gradient, and compiling takes time.
+_KERNEL_TEMPLATE = """
+def enclose(__stub, __exports, __chooser):
+    def __run({arguments}):
+        {run}
+        {after}
+        return {returned}
+
+    return __run
+"""
 _RECORDING_TEMPLATE = """
 def enclose(__signature, __stub, __exports, __chooser, __autograd):
     def forward(__context, {arguments}):
@@ -109,12 +110,46 @@ def _spell_run(signature: StubSignature, exports: Exports, indent: int) -> dict[
     return {"run": run.replace("\n", "\n" + " " * indent), "returned": ", ".join(results) or "__answer"}
 
 
+def _kernel(signature: StubSignature, stub: Function, exports: Exports) -> Function:
+    names = signature.names
+    written = ["*" * signature.kinds[i].is_list + names[i] for i in signature.mutated]
+    source = _KERNEL_TEMPLATE.format(
+        arguments=", ".join(names),
+        after=f"_mark_written({', '.join(written)})" if written else "",
+        **_spell_run(signature, exports, indent=8),
+    )
+    run: Function = _enclosing(source, signature.name)(stub, exports, exports.chooser)
+    # The dispatcher leaves out arguments that equal their defaults.
+    run.__defaults__ = tuple(map(signature.defaults.get, names))
+    return run
+
+
 def _recorder(signature: StubSignature, stub: Function, exports: Exports, autograd: Autograd) -> Function:
     """The op's kernel, with its backward in the graph."""
     arguments = "".join(f"{name}, " for name in signature.names)
     source = _RECORDING_TEMPLATE.format(arguments=arguments, **_spell_run(signature, exports, indent=12))
     forward = _enclosing(source, signature.name)(signature, stub, exports, exports.chooser, autograd)
     return torch_private.bare_apply(autograd.function(forward))
+
+
+class _Kernels:
+    """Each is compiled on first use: that takes time, and a process calls few of the ops that it imports."""
+
+    run: Function
+    record: Function
+
+    def __init__(
+        self, signature: StubSignature, stub: Function, exports: Exports, autograd: Autograd
+    ) -> None:
+        def first_run(*arguments: Any, **keywords: Any) -> Any:
+            self.run = _kernel(signature, stub, exports)
+            return self.run(*arguments, **keywords)
+
+        def first_record(*arguments: Any) -> Any:
+            self.record = _recorder(signature, stub, exports, autograd)
+            return self.record(*arguments)
+
+        self.run, self.record = first_run, first_record
 
 
 def compile_entry(
@@ -128,25 +163,21 @@ def compile_entry(
     positional, keyword_only = names[: signature.positional_count], names[signature.positional_count :]
     required = [names[i] for i in signature.single_tensors if not kinds[i].is_optional]
     optional = [names[i] for i in signature.single_tensors if kinds[i].is_optional]
-    written = ["*" * kinds[i].is_list + names[i] for i in signature.mutated]
     traced = (
         f"_from_numpy({name})" if kind.has_numbers else name for name, kind in zip(names, kinds, strict=True)
     )
-    source = _TEMPLATE.format(
+    source = _ENTRY_TEMPLATE.format(
         name=stub.__name__,
         parameters=", ".join([*positional, "*", *keyword_only] if keyword_only else names),
         arguments=", ".join(names),
         traced=_spell_call(signature, traced),
         # Autograd does not look inside a list, so the op's autograd kernel unpacks those.
         is_differentiable=autograd.is_possible and not signature.tensor_lists,
-        after=f"_mark_written({', '.join(written)})" if written else "",
-        **_spell_run(signature, exports, indent=8),
         guarded=", ".join([str(len(required)), *required, *optional]),
         lists_are_plain="".join(f" and _are_plain({names[i]})" for i in signature.tensor_lists),
     )
-    entry, run, dispatch_to = _enclosing(source, stub.__name__)(
-        signature, stub, exports, exports.chooser, autograd
-    )
+    kernels = _Kernels(signature, stub, exports, autograd)
+    entry, dispatch_to = _enclosing(source, stub.__name__)(signature, kernels)
     # Not functools.wraps: whoever follows __wrapped__ would call the stub, which computes nothing.
     for attribute in (
         "__defaults__",
@@ -157,9 +188,7 @@ def compile_entry(
         "__annotations__",
     ):
         setattr(entry, attribute, getattr(stub, attribute))
-    # The dispatcher leaves out arguments that equal their defaults.
-    run.__defaults__ = tuple(map(signature.defaults.get, names))
-    return entry, run, dispatch_to
+    return entry, lambda *arguments, **keywords: kernels.run(*arguments, **keywords), dispatch_to
 
 
 def _spell_call(signature: StubSignature, values: Iterable[str]) -> str:

@@ -61,15 +61,16 @@ def rms_norm_backward(
 
 
 def _save_for_backward(context: Any, inputs: tuple[Tensor, Tensor, float, int], output: Tensor) -> None:
-    input, weight, context.epsilon, context.sensitive = inputs
+    input, weight, epsilon, sensitive = inputs
     context.save_for_backward(input, weight)
+    context.options = epsilon, sensitive
 
 
 def _backward(context: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
     input, weight = context.saved_tensors
     matrix = (math.prod(input.shape[:-1]), input.shape[-1])
     grad_input, grad_weight, _ = rms_norm_backward(
-        grad_out.reshape(matrix), input.reshape(matrix), weight, context.epsilon, context.sensitive
+        grad_out.reshape(matrix), input.reshape(matrix), weight, *context.options
     )
     return grad_input.view(input.shape), grad_weight, None, None
 
