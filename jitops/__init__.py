@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # for editors alone: a family works without a line here
     from jitops.pytorch.kinds import HostTensor as HostTensor
     from jitops.pytorch.op import op as op
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Availability",
