@@ -61,6 +61,8 @@ def enclose(__signature, __kernels):
 """
 _KERNEL_TEMPLATE = """
 def enclose(__stub, __exports, __chooser):
+    __known = __exports.get
+
     def __run({arguments}):
         {run}
         {after}
@@ -70,6 +72,8 @@ def enclose(__stub, __exports, __chooser):
 """
 _RECORDING_TEMPLATE = """
 def enclose(__signature, __stub, __exports, __chooser, __autograd):
+    __known = __exports.get
+
     def forward(__context, {arguments}):
         try:
             {run}
@@ -82,8 +86,9 @@ def enclose(__signature, __stub, __exports, __chooser, __autograd):
 
     return forward
 """
+# A subclass of dict answers get() sooner than a subscript.
 _RUN_TEMPLATE = """__key = {key}
-__export = __exports[__key]
+__export = __known(__key) or __exports[__key]
 {allocate}
 try:
     __answer = __export({arguments})

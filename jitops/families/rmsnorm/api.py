@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from jitops.families.rmsnorm import PUBLIC
 from jitops.families.rmsnorm.modules import kernels, mixed_kernels
@@ -37,7 +37,7 @@ def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_
     With use_model_sensitive_rmsnorm=1 it also rounds before it multiplies by the weight, as eager models do.
     """
     # memory_format= would cost more than the test.
-    return torch.empty_like(input) if input.is_contiguous() else input.new_empty(input.shape)
+    return empty_like(input) if input.is_contiguous() else input.new_empty(input.shape)
 
 
 def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, _: Tensor, *arguments: Any) -> None:
