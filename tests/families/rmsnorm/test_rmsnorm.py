@@ -248,10 +248,17 @@ def test_backward_of_any_strides(device, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "shape", [(5000, 4096), (200000, 128), (2000, 12288), (3000, 1001), (2**18 + 8, 8192)], ids=str
-)
+@pytest.mark.parametrize("shape", [(5000, 4096), (200000, 128), (2000, 12288), (3000, 1001)], ids=str)
 def test_backward_of_many_rows_is_right_and_repeatable(shape):
+    assert_backward_is_right_and_repeatable(shape)
+
+
+@pytest.mark.gpu
+def test_backward_of_a_huge_input():
+    assert_backward_is_right_and_repeatable((2**18 + 8, 8192))
+
+
+def assert_backward_is_right_and_repeatable(shape):
     input, grad = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in range(2))
     weight = input[0].clone()
     grad[: -min(shape[0], 2**27 // shape[1])] = 0  # past 2^31 elements, only the last rows fit in float64
