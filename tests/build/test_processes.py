@@ -23,6 +23,15 @@ def scratch(tmp_path):
     return path
 
 
+@pytest.fixture
+def _hangups_reach_children():
+    """Under nohup they would inherit that SIGHUP is ignored. A handler is not inherited."""
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.usefixtures("_hangups_reach_children")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda n: n.name)
 @pytest.mark.parametrize("how", ["command", "thread"])
 def test_a_signal_leaves_no_compiler_and_no_files(project, scratch, how, number):
