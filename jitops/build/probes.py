@@ -14,7 +14,8 @@ Command = tuple[str, ...]
 
 def which(name: str) -> str | None:
     """As shutil.which, whose import would be a tenth of a cache hit."""
-    folders = [""] if "/" in name else os.get_exec_path()
+    # os.get_exec_path() would make Python forget which warnings it has shown.
+    folders = [""] if "/" in name else os.environ.get("PATH", os.defpath).split(os.pathsep)
     paths = (f"{folder}/{name}" if folder else name for folder in folders)
     return next((path for path in paths if os.access(path, os.X_OK) and not os.path.isdir(path)), None)
 
