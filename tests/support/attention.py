@@ -123,6 +123,7 @@ class Case:
     bias: tuple | None = None  # its shape
     bias_dtype: torch.dtype | None = None
     slopes: tuple | None = None  # their shape
+    sinks: torch.Tensor | None = None
     through_lse: bool = False
     spread: float = 1.0  # of q
 
@@ -146,6 +147,9 @@ class Problem:
             self.bias = self.options["bias"] = torch.randn(case.bias, device=device).to(
                 case.bias_dtype or case.dtype
             )
+        self.sinks = None
+        if case.sinks is not None:
+            self.sinks = self.options["sink_ptr"] = case.sinks.to(device)
         if case.slopes:
             self.options["alibi_slopes"] = torch.rand(case.slopes, device=device) / 4
         if self.options.get("dropout_p"):
@@ -189,8 +193,10 @@ class Problem:
         return function(self.grad_out, self.q, self.k, self.v, out, lse, **options)
 
     def differentiate(self, attend, dtype=None):
-        """The output, the LSE and the gradients, by name, from a function of q, k, v and bias."""
+        """The output, the LSE and the gradients, by name, from a function of q, k, v, bias and any sinks."""
         inputs = {"dq": self.q, "dk": self.k, "dv": self.v, "dbias": self.bias}
+        if self.sinks is not None:
+            inputs["dsink"] = self.sinks
         leaves = {
             name: x.detach().to(dtype or x.dtype).requires_grad_()
             for name, x in inputs.items()
@@ -200,7 +206,7 @@ class Problem:
         upstream = {out: self.grad_out.to(out.dtype)}
         if self.grad_lse is not None:
             upstream[lse] = self.grad_lse.to(lse.dtype)
-        if out.requires_grad:
+        if upstream := {result: grad for result, grad in upstream.items() if result.requires_grad}:
             gradients = torch.autograd.grad(
                 list(upstream), list(leaves.values()), list(upstream.values()), materialize_grads=True
             )
@@ -209,7 +215,9 @@ class Problem:
         return {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves, gradients, strict=True))}
 
     def ours(self):
-        return self.differentiate(lambda q, k, v, bias: self.forward(q, k, v, bias=bias))
+        return self.differentiate(
+            lambda q, k, v, bias, sinks=None: self.forward(q, k, v, bias=bias, sink_ptr=sinks)
+        )
 
     def ours_on(self, kind):
         too_wide_for_hopper = attention_table.padded_sizes(*self.case.sizes) == (256, 256)
@@ -235,7 +243,7 @@ class Problem:
         extent = (-1, -1) if self.packed else (self.q.shape[1], self.k.shape[1])
         return bias.expand(len(self.queries), self.case.heads[0], *extent)[b, :, :queries, :keys]
 
-    def _attend_once(self, b, q, k, bias):
+    def _attend_once(self, b, q, k, bias, sinks=None):
         """One sequence's probabilities, dropout factors and LSE, with heads first."""
         option = self.options.get
         (heads, queries, width), keys = q.shape, k.shape[1]
@@ -256,13 +264,16 @@ class Problem:
             & ((j <= position + right) | (right < 0))
             & ~scores.isneginf()
         )
+        if sinks is not None:  # as one more key
+            column = sinks.to(q.dtype)[:, None, None].expand(-1, queries, 1)
+            scores, seen = torch.cat([scores, column], -1), torch.cat([seen, ~column.isneginf()], -1)
         blind = ~seen.any(-1, keepdim=True)
         scores = scores.masked_fill(~seen, -torch.inf).masked_fill(blind, 0)
         kept = 1
         if chance := option("dropout_p"):
             kept = keeps(option("dropout_seed"), chance, b, heads, i, j).to(q.dtype) / (1 - chance)
         lse = scores.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf)
-        return scores.softmax(-1).masked_fill(blind, 0), kept, lse
+        return scores.softmax(-1).masked_fill(blind, 0)[..., :keys], kept, lse
 
     def _sequences(self, q, k, v):
         group = q.shape[-2] // k.shape[-2]
@@ -271,11 +282,14 @@ class Problem:
                 repeated = (x[keys].transpose(0, 1).repeat_interleave(group, 0) for x in (k, v))
                 yield b, queries, keys, q[queries].transpose(0, 1), *repeated
 
-    def in_torch(self, q, k, v, bias):
+    def in_torch(self, q, k, v, bias, sinks=None):
         """Textbook attention, all in the dtype of q."""
         out, lse = q.new_zeros(*q.shape[:-1], v.shape[-1]), q.new_full(q.shape[:-1], -torch.inf)
+        if sinks is not None:
+            for queries in self.queries:  # also of the sequences with no keys
+                lse[queries] = sinks.to(q.dtype).masked_fill(sinks.isneginf(), -torch.inf)
         for b, queries, _, q_b, k_b, v_b in self._sequences(q, k, v):
-            probabilities, kept, lse_b = self._attend_once(b, q_b, k_b, bias)
+            probabilities, kept, lse_b = self._attend_once(b, q_b, k_b, bias, sinks)
             out[queries], lse[queries] = ((probabilities * kept) @ v_b).transpose(0, 1), lse_b.T
         return out, lse.mT
 
@@ -291,10 +305,14 @@ class Problem:
         scale = abs(self.options.get("softmax_scale", q.shape[-1] ** -0.5))
         sums = {"out": self.grad_out, "dq": q, "dk": k, "dv": v}
         sums = {name: torch.zeros_like(x, dtype=torch.float64) for name, x in sums.items()}
+        if self.sinks is not None:
+            sums["dsink"] = torch.zeros_like(self.sinks, dtype=torch.float64)
+            if self.grad_lse is not None:
+                sums["dsink"] += sum(self.grad_lse.mT[queries].abs().sum(0) for queries in self.queries)
         for b, queries, keys, q_b, k_b, v_b in self._sequences(
             self.q.double(), self.k.double(), self.v.double()
         ):
-            probabilities, kept, _ = self._attend_once(b, q_b, k_b, self.bias)
+            probabilities, kept, lse = self._attend_once(b, q_b, k_b, self.bias, self.sinks)
             upstream = self.grad_out[queries].double().transpose(0, 1)
             subnormal = info.tiny * (probabilities > 0).double() * max(scale, 1)
             weights = probabilities * kept + subnormal * kept
@@ -303,6 +321,9 @@ class Problem:
             if self.grad_lse is not None:
                 terms += self.grad_lse.mT[queries].T.abs()[..., None]
             grad_scores = probabilities * terms * scale + subnormal
+            if self.sinks is not None:
+                shares = (self.sinks.double()[:, None] - lse).exp().nan_to_num(0)
+                sums["dsink"] += (shares * (upstream.abs() * (out + info.tiny)).sum(-1)).sum(-1)
             sums["out"][queries] = out.transpose(0, 1)
             sums["dq"][queries] = (grad_scores @ k_b.abs()).transpose(0, 1)
             for name, total in (("dk", grad_scores.mT @ q_b.abs()), ("dv", weights.mT @ upstream.abs())):
@@ -313,6 +334,8 @@ class Problem:
         """Where torch's largest error is a fair measure: with few terms it is luck, and with one key 0."""
         if name == "dbias":
             return [...]
+        if name == "dsink":
+            return []
         left, right = self.options.get("window_size", (-1, -1))[:2]
         width = left + (0 if self.options.get("causal") else right)
         wide = left < 0 or (right < 0 and not self.options.get("causal")) or width >= 7
@@ -323,9 +346,8 @@ class Problem:
         exact, rounded = self.differentiate(self.in_torch, torch.float64), self.differentiate(self.in_torch)
         worst = self.worst_errors()
         for name, values in actual.items():
-            dtype = {"lse": torch.float32, "dbias": getattr(self.bias, "dtype", None)}.get(
-                name, self.case.dtype
-            )
+            like = {"dbias": self.bias, "dsink": self.sinks}.get(name, self.case)
+            dtype = torch.float32 if name == "lse" else like.dtype
             assert (values.shape, values.dtype) == (exact[name].shape, dtype), name
             if not values.numel():
                 continue

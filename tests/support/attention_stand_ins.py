@@ -61,7 +61,7 @@ def exports_arguments(export, call, device_type, index):
     leading = {
         "forward": (out, lse),
         "forward_without_lse": (out,),
-        "backward": (q, k, v, None, out, None, out, lse),
+        "backward": (q, k, v, None, None, out, None, out, lse),
     }
     return [
         Pretend(x, device_type, index) if isinstance(x, torch.Tensor) else x

@@ -5,6 +5,7 @@
 #include "kind.h"
 #include "padding.h"
 #include "sequences.h"
+#include "sinks.h"
 
 namespace rows = jitops::rows;
 
@@ -21,7 +22,7 @@ struct Arguments {
   Optional<Tensor> query_offsets;
   Optional<Tensor> packed_key_offsets, batch_key_offsets;  // one argument, which has two names in Python
   Optional<Tensor> query_starts, key_starts;
-  Optional<Tensor> bias, slopes, seed;
+  Optional<Tensor> bias, slopes, seed, sinks;
   float scale;
   int64_t left, right;  // -1 for no bound
   bool top_left;
@@ -118,12 +119,13 @@ class Call {
     problem.queries.offsets = first, problem.keys.offsets = first + offsets;
   }
 
-  // Gives zeros, and an LSE of -inf, to the rows that run() leaves out. In an empty call, that is all.
+  // Gives zeros, and an LSE of -inf, to the rows that run() leaves out. In an empty call, that is all, and
+  // those in a sequence get the LSE of their sink.
   template <int Count>
   void fill_padding(const Problem& problem, const PaddedTensor (&tensors)[Count],
                     uint32_t* counter = nullptr) const {
     static jitops::Kernel<PaddingParams> fill("padding", "fill_padding");
-    PaddingParams p{{}, problem.batch, is_empty(), problem.aligned, counter};
+    PaddingParams p{{}, problem.batch, is_empty(), problem.aligned, counter, extras.sinks};
     int64_t count = 0, steps = 0;
     for (const PaddedTensor& tensor : tensors) {
       if (!p.everything && !tensor.sequences.offsets) continue;
@@ -241,6 +243,7 @@ class Call {
     extras.soft_cap = a_.soft_cap, extras.dropout = a_.dropout;
     if (a_.bias) describe_bias(*a_.bias);
     if (a_.slopes) describe_slopes(*a_.slopes);
+    extras.sinks = checked_sinks("sink_ptr", a_.sinks, problem.heads);
     if (a_.dropout == 0) return;
     JITOPS_CHECK(a_.seed && a_.seed->numel() == 1, "dropout needs a dropout_seed of one element");
     rows::check_dtype<int64_t>("dropout_seed", *a_.seed);

@@ -51,16 +51,17 @@ class Parts {
 };
 
 // The parameters are those of the op in jitops/families/attention/backward.py.
-void backward(MutTensor dq, MutTensor dk, MutTensor dv, Optional<MutTensor> dbias, Tensor dout,
-              Optional<Tensor> dlse, Tensor out, Tensor softmax_lse, Tensor q, Tensor k, Tensor v,
-              Optional<Tensor> cu_seqlens_q, Optional<Tensor> cu_seqlens_k, Optional<Tensor> cu_seqlens_kv,
-              Optional<Tensor> cu_seqlens_q_padded, Optional<Tensor> cu_seqlens_k_padded,
-              Optional<Tensor> bias, Optional<Tensor> alibi_slopes, Optional<Tensor> dropout_seed,
-              float softmax_scale, int64_t window_size_left, int64_t window_size_right, bool top_left,
-              float logits_soft_cap, float dropout_p, bool deterministic) {
+void backward(MutTensor dq, MutTensor dk, MutTensor dv, Optional<MutTensor> dbias, Optional<MutTensor> dsink,
+              Tensor dout, Optional<Tensor> dlse, Tensor out, Tensor softmax_lse, Tensor q, Tensor k,
+              Tensor v, Optional<Tensor> cu_seqlens_q, Optional<Tensor> cu_seqlens_k,
+              Optional<Tensor> cu_seqlens_kv, Optional<Tensor> cu_seqlens_q_padded,
+              Optional<Tensor> cu_seqlens_k_padded, Optional<Tensor> bias, Optional<Tensor> alibi_slopes,
+              Optional<Tensor> dropout_seed, Optional<Tensor> sink_ptr, float softmax_scale,
+              int64_t window_size_left, int64_t window_size_right, bool top_left, float logits_soft_cap,
+              float dropout_p, bool deterministic, int64_t /* num_splits */) {
   Call call({q, k, v, cu_seqlens_q, cu_seqlens_k, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_k_padded,
-             bias, alibi_slopes, dropout_seed, softmax_scale, window_size_left, window_size_right, top_left,
-             logits_soft_cap, dropout_p});
+             bias, alibi_slopes, dropout_seed, sink_ptr, softmax_scale, window_size_left, window_size_right,
+             top_left, logits_soft_cap, dropout_p});
   const Problem& problem = call.problem;
   const Sequences &queries = problem.queries, &keys = problem.keys;
   BackwardParams p{};
@@ -75,10 +76,13 @@ void backward(MutTensor dq, MutTensor dk, MutTensor dv, Optional<MutTensor> dbia
   p.grad_k = call.rows<Element>("dk", dk, keys, problem.key_heads, problem.head_qk);
   p.grad_v = call.rows<Element>("dv", dv, keys, problem.key_heads, problem.head_v);
   if (dbias) p.grad_bias = call.grad_bias(*dbias);
-  call.check_outputs(4, {{"dq", dq},
+  JITOPS_CHECK(sink_ptr || !dsink, "dsink is given, but sink_ptr is not");
+  if (dsink) p.grad_sinks = call.row_values<float>("dsink", *dsink);
+  call.check_outputs(5, {{"dq", dq},
                          {"dk", dk},
                          {"dv", dv},
                          {"dbias", dbias ? Optional<Tensor>(*dbias) : Optional<Tensor>()},
+                         {"dsink", dsink ? Optional<Tensor>(*dsink) : Optional<Tensor>()},
                          {"dout", dout},
                          {"dlse", dlse},
                          {"out", out},

@@ -17,11 +17,12 @@ extern "C" __global__ void __launch_bounds__(kPaddingThreads) fill_padding(const
        step += gridDim.x) {
     const int entry = step / steps, first = step % steps * kPaddingRows;
     if (thread < kPaddingRows)
-      padded[thread] = first + thread < sequences.rows &&
-                       (p.everything || is_padding(sequences, p.batch, entry, first + thread));
+      padded[thread] = !p.batch || is_padding(sequences, p.batch, entry, first + thread);
     __syncthreads();
     for (int i = thread / kRowThreads; i < kPaddingRows; i += kPaddingThreads / kRowThreads)
-      if (padded[i]) fill_row(tensor, p.aligned, entry, first + i, thread % kRowThreads, kRowThreads);
+      if (first + i < sequences.rows && (p.everything || padded[i]))
+        fill_row(tensor, p.aligned, entry, first + i, thread % kRowThreads, kRowThreads,
+                 padded[i] ? Sinks{} : p.sinks);
     __syncthreads();
   }
 }

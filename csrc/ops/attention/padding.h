@@ -21,6 +21,7 @@ struct PaddingParams {
   bool everything;  // whether all rows count as padding
   bool aligned;
   uint32_t* counter;  // zeroed if present, which saves a launch
+  Sinks sinks;        // for the rows that are filled, but in a sequence
 };
 
 // Of queries, then of keys.

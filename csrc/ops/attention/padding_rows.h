@@ -5,6 +5,7 @@
 
 #include "padding.h"
 #include "sequences.h"
+#include "sinks.h"
 
 namespace attention {
 
@@ -27,13 +28,12 @@ JITOPS_DEVICE void write_group(Element* first, jitops::Packed<Element, 8> group,
 
 // Shared by `threads` threads, of which this is `thread`.
 JITOPS_DEVICE void fill_row(const PaddedTensor& tensor, bool aligned, int entry, int row, int thread,
-                            int threads) {
+                            int threads, const Sinks& sinks = {}) {
   const int groups = tensor.width / 8;
   for (int i = thread; i < tensor.heads * groups; i += threads) {
     const int head = i / groups, group = i % groups;
     write_group(tensor.rows.at(row, entry, head) + group * 8, {}, aligned);
-    if (tensor.lse.data && group == 0)
-      *tensor.lse.at(row, entry, head) = jitops::bit_cast<float>(0xff800000u);  // -inf
+    if (tensor.lse.data && group == 0) *tensor.lse.at(row, entry, head) = sink_of(sinks, head);
   }
 }
 

@@ -52,6 +52,13 @@ struct Problem {
   bool aligned;     // whether every row of the call's Rows<Element> starts on a multiple of 16 bytes
 };
 
+// One for each head: see sinks.h.
+struct Sinks {
+  const void* data;  // null for none
+  int64_t stride;
+  jitops::DType dtype;  // float32, bfloat16 or float16
+};
+
 // A score becomes soft_cap * tanh(scale * q.k / soft_cap) + bias - slope * |query + shift - key|.
 struct Extras {
   float soft_cap;           // 0 for none
@@ -60,6 +67,7 @@ struct Extras {
   Rows<const float> slopes;  // ALiBi's, with no rows
   float dropout;             // the chance that a probability is dropped
   const int64_t* seed;       // of the dropout mask
+  Sinks sinks;
 };
 
 struct ForwardParams : Problem {
@@ -67,6 +75,7 @@ struct ForwardParams : Problem {
   Rows<Element> out;
   Rows<float> lse;    // absent if neither the caller nor the kind needs it
   uint32_t* counter;  // if the kind needs it: 0 where the queries have offsets, and else uninitialised
+  int splits;         // the most parts in which a kind may take a sequence's keys, or 0 for no limit
 };
 
 struct BackwardParams : Problem {
@@ -78,6 +87,7 @@ struct BackwardParams : Problem {
   // own share of the query heads, which gives few key heads enough blocks to fill a GPU.
   int grad_heads;
   Scores<float> grad_bias;  // if present, zeroed and not broadcast
+  Rows<float> grad_sinks;   // if present, zeroed and like lse: what each row's output adds to the gradient
   bool deterministic;
   float* scratch;  // uninitialised
 };

@@ -55,7 +55,9 @@ def flash_attn_func(
     Returns the [B, Sq, H, Dv] output, or with return_lse a tuple of that and the float32 [B, H, Sq] LSE.
     cu_seqlens_q and cu_seqlens_kv are running totals of the lengths in use: later rows are padding.
     """
-    _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, sink_ptr, num_splits)
+    _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, num_splits)
+    if sink_ptr is not None:
+        sink_ptr = inputs.sinks(sink_ptr)
     scoring = usual(q, k, v, 4, softmax_scale, causal, window_size, causal_align)
     # The usual call is spelled out, here and below, since a helper would add a twentieth to its time.
     if scoring and bias is None and dropout_p == 0:
@@ -63,7 +65,7 @@ def flash_attn_func(
         records = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
         results = (attention_with_lse if records or return_lse else attention)(
             q, k, v, cu_seqlens_q, None, cu_seqlens_kv, None, None, None, alibi_slopes, dropout_seed,
-            scale, left, right, top_left, 0.0, 0.0, deterministic,
+            sink_ptr, scale, left, right, top_left, 0.0, 0.0, deterministic, num_splits,
         )  # fmt: skip
         return results[0] if records and not return_lse else results
     call = _call(
@@ -79,7 +81,7 @@ def flash_attn_func(
         dropout_p,
         deterministic,
     )
-    out, lse = _forward(call, q, v, None)
+    out, lse = _forward(call, sink_ptr, num_splits, q, v, None)
     return (out, lse) if return_lse else out
 
 
@@ -109,6 +111,7 @@ def flash_attn_varlen_func(
     cu_seqlens_k_padded: Tensor | None = None,
     sink_ptr: Tensor | None = None,
     *,
+    num_splits: int = 0,
     causal_align: Alignment = "bottom_right",
     dropout_seed: Tensor | None = None,
 ) -> Any:
@@ -119,14 +122,17 @@ def flash_attn_varlen_func(
     """
     if block_table is not None:
         raise NotImplementedError("attention has no paged KV cache: block_table must be None")
-    _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, sink_ptr, 0)
+    _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, num_splits)
+    if sink_ptr is not None:
+        sink_ptr = inputs.sinks(sink_ptr)
     scoring = usual(q, k, v, 3, softmax_scale, causal, window_size, causal_align)
     if scoring and bias is None and out is None and dropout_p == logits_soft_cap == 0:
         scale, left, right, top_left = scoring
         records = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
         results = (attention_with_lse if records or return_lse else attention)(
             q, k, v, cu_seqlens_q, cu_seqlens_k, None, cu_seqlens_q_padded, cu_seqlens_k_padded, None,
-            alibi_slopes, dropout_seed, scale, left, right, top_left, 0.0, 0.0, deterministic,
+            alibi_slopes, dropout_seed, sink_ptr, scale, left, right, top_left, 0.0, 0.0, deterministic,
+            num_splits,
         )  # fmt: skip
         return results[0] if records and not return_lse else results
     offsets = (cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
@@ -143,7 +149,7 @@ def flash_attn_varlen_func(
         dropout_p,
         deterministic,
     )
-    out, lse = _forward(call, q, v, out)
+    out, lse = _forward(call, sink_ptr, num_splits, q, v, out)
     return (out, lse) if return_lse else out
 
 
@@ -159,6 +165,7 @@ def flash_attn_backward(
     dk: Tensor | None = None,
     dv: Tensor | None = None,
     dbias: Tensor | None = None,
+    dsink: Tensor | None = None,
     dlse: Tensor | None = None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
@@ -169,12 +176,13 @@ def flash_attn_backward(
     deterministic: bool = True,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_kv: Tensor | None = None,
+    sink_ptr: Tensor | None = None,
     causal_align: Alignment = "bottom_right",
     dropout_seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients (dq, dk, dv) of a flash_attn_func with these options, which gave out and softmax_lse.
 
-    It writes those of dq, dk, dv and dbias that are given. dlse is the gradient of softmax_lse.
+    It writes those of dq, dk, dv, dbias and dsink that are given. dlse is the gradient of softmax_lse.
     """
     call = _call(
         4,
@@ -189,7 +197,9 @@ def flash_attn_backward(
         dropout_p,
         deterministic,
     )
-    return _backward(call, (q, k, v), out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, None)
+    return _backward(
+        call, (q, k, v), out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, None, dsink, sink_ptr
+    )
 
 
 def flash_attn_varlen_backward(
@@ -208,6 +218,7 @@ def flash_attn_varlen_backward(
     dk: Tensor | None = None,
     dv: Tensor | None = None,
     dbias: Tensor | None = None,
+    dsink: Tensor | None = None,
     dlse: Tensor | None = None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
@@ -219,6 +230,7 @@ def flash_attn_varlen_backward(
     deterministic: bool = False,
     cu_seqlens_q_padded: Tensor | None = None,
     cu_seqlens_k_padded: Tensor | None = None,
+    sink_ptr: Tensor | None = None,
     causal_align: Alignment = "bottom_right",
     dropout_seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -238,10 +250,12 @@ def flash_attn_varlen_backward(
         dropout_p,
         deterministic,
     )
-    return _backward(call, (q, k, v), out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, bias_rows)
+    return _backward(
+        call, (q, k, v), out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, bias_rows, dsink, sink_ptr
+    )
 
 
-def _refuse_unimplemented(probabilities: bool, rounding: int, sinks: Tensor | None, splits: int) -> None:
+def _refuse_unimplemented(probabilities: bool, rounding: int, splits: int) -> None:
     if probabilities:
         raise NotImplementedError(
             "attention does not return its probabilities: return_attn_probs must be False"
@@ -250,14 +264,10 @@ def _refuse_unimplemented(probabilities: bool, rounding: int, sinks: Tensor | No
         raise NotImplementedError("attention does not round toward zero: how_v3_bf16_cvt must be 0 or 1")
     if rounding not in (0, 1):
         raise ValueError(f"how_v3_bf16_cvt must be 0 or 1, not {rounding!r}")
-    if sinks is not None:
-        raise NotImplementedError("attention has no sinks: sink_ptr must be None")
     if type(splits) is not int:
         check_integer("num_splits", splits)
-    if splits > 1:
-        raise NotImplementedError("attention does not split keys: num_splits must be 0 or 1")
     if splits < 0:
-        raise ValueError(f"num_splits must be 0 or 1, not {splits}")
+        raise ValueError(f"num_splits must be 0 or more, not {splits}")
 
 
 def _window_integers(window: Any) -> Sequence[int]:
@@ -283,7 +293,7 @@ def _mask(causal: bool, window_size: Window, alignment: str) -> tuple[int, int, 
     if len(window) == 3 and not isinstance(window_size[2], int) and torch.compiler.is_compiling():
         _assert_in_graph(window[2] <= 0)  # a graph cannot branch on it, but can assert it
     if len(window) == 3 and window[2] > 0:
-        raise NotImplementedError("attention has no sinks: the third element of window_size must be 0")
+        raise NotImplementedError("a window keeps no first keys: the third element of window_size must be 0")
     if alignment not in ("bottom_right", "top_left"):
         raise ValueError(f"causal_align must be 'bottom_right' or 'top_left', not {alignment!r}")
     right = 0 if causal else min(window[1], WIDEST_WINDOW)
@@ -365,22 +375,24 @@ def _check_output(name: str, tensor: Tensor, like: Tensor, shape: Sequence[int],
         raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device}")
 
 
-def _forward(call: Call, q: Tensor, v: Tensor, out: Tensor | None) -> tuple[Tensor, Tensor]:
+def _forward(
+    call: Call, sinks: Tensor | None, splits: int, q: Tensor, v: Tensor, out: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The output and the LSE. q and v are as the caller gave them."""
     if out is not None:
         _check_output("out", out, q, (*q.shape[:-1], v.shape[-1]), call.q)
-        if _can_write(out, call):
-            attention_into(out, lse := new_lse(call.q), *for_ops(call))
+        if _can_write(out, call, sinks):
+            attention_into(out, lse := new_lse(call.q), *for_ops(call, sinks, splits))
             return out, lse
-    result, lse = attention_with_lse(*for_ops(call))
+    result, lse = attention_with_lse(*for_ops(call, sinks, splits))
     if call.v is not v:
         result = inputs.unpadded(result, v.shape[-1])
     return result if out is None else out.copy_(result), lse
 
 
-def _can_write(out: Tensor, call: Call) -> bool:
+def _can_write(out: Tensor, call: Call, sinks: Tensor | None) -> bool:
     """Whether the kernels can write the caller's own tensor."""
-    tensors = (out, call.q, call.k, call.v, call.bias, call.slopes)
+    tensors = (out, call.q, call.k, call.v, call.bias, call.slopes, sinks)
     recording = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
     return not recording and out.stride(-1) == 1 and _is_like(out, call.v)
 
@@ -417,7 +429,13 @@ def _backward(
     dbias: Tensor | None,
     bias: Tensor | None,
     bias_rows: Tensor | None,
+    dsink: Tensor | None,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if dsink is not None:
+        if sinks is None:
+            raise ValueError("dsink is given, but sink_ptr is not")
+        _check_output("dsink", dsink, given("sink_ptr", sinks), sinks.shape, sinks)
     if dbias is not None and bias is None:
         raise ValueError("dbias is given, but bias is not")
     taken = (call.q, call.k, call.v)
@@ -436,7 +454,18 @@ def _backward(
         x if x is not None and _is_like(x, like) and x.stride(-1) == 1 else None
         for x, like in zip(into, taken, strict=True)
     ]
-    *written, grad_bias = gradients(for_ops(call), out, lse, grad_out, grad_lse, dbias is not None, direct)
+    *written, grad_bias, grad_sinks = gradients(
+        for_ops(call, inputs.sinks(sinks)),
+        out,
+        lse,
+        grad_out,
+        grad_lse,
+        dbias is not None,
+        dsink is not None,
+        direct,
+    )
+    if dsink is not None and grad_sinks is not None:
+        dsink.copy_(grad_sinks)
     dq, dk, dv = map(_gradient, written, qkv, taken, into)
     if dbias is not None and grad_bias is not None:
         if bias_rows is not None:

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from jitops.base import torch_private
-from jitops.families.attention.backward import BIAS, gradients
-from jitops.families.attention.call import from_ops, new_lse, new_rows
+from jitops.families.attention.backward import gradients
+from jitops.families.attention.call import BIAS, SINKS, SLOPES, from_ops, new_lse, new_rows
 from jitops.families.attention.table import FORWARD
 from jitops.pytorch.op import op
 
-_SLOPES, _TENSOR_COUNT = BIAS + 1, BIAS + 3
+_TENSOR_COUNT = SINKS + 1
 
 
 def _reference(*arguments: Any) -> tuple[Tensor, Tensor]:
     from jitops.families.attention import reference  # not above, where it would slow every first call
 
-    return reference.attention_forward(*from_ops(*arguments))
+    return reference.attention_forward(*from_ops(*arguments), sinks=arguments[SINKS])
 
 
 def _in_torch(out: Tensor, lse: Tensor, *arguments: Any) -> None:
@@ -42,6 +42,7 @@ def attention(
     bias: Tensor | None,
     alibi_slopes: Tensor | None,
     dropout_seed: Tensor | None,
+    sink_ptr: Tensor | None,
     softmax_scale: float,
     window_size_left: int,
     window_size_right: int,
@@ -49,6 +50,7 @@ def attention(
     logits_soft_cap: float,
     dropout_p: float,
     deterministic: bool,
+    num_splits: int,
 ) -> Tensor:
     """The output alone. Its backward must run the forward again, for the LSE."""
     return new_rows(q, v.shape[-1])
@@ -67,6 +69,7 @@ def attention_with_lse(
     bias: Tensor | None,
     alibi_slopes: Tensor | None,
     dropout_seed: Tensor | None,
+    sink_ptr: Tensor | None,
     softmax_scale: float,
     window_size_left: int,
     window_size_right: int,
@@ -74,6 +77,7 @@ def attention_with_lse(
     logits_soft_cap: float,
     dropout_p: float,
     deterministic: bool,
+    num_splits: int,
 ) -> tuple[Tensor, Tensor]:
     return new_rows(q, v.shape[-1]), new_lse(q)
 
@@ -93,6 +97,7 @@ def attention_into(
     bias: Tensor | None,
     alibi_slopes: Tensor | None,
     dropout_seed: Tensor | None,
+    sink_ptr: Tensor | None,
     softmax_scale: float,
     window_size_left: int,
     window_size_right: int,
@@ -100,6 +105,7 @@ def attention_into(
     logits_soft_cap: float,
     dropout_p: float,
     deterministic: bool,
+    num_splits: int,
 ) -> None:
     """The same into given tensors, which autograd cannot follow."""
 
@@ -116,7 +122,7 @@ def _backward(
     context: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
     needs_grad = context.needs_input_grad
-    if needs_grad[_SLOPES]:
+    if needs_grad[SLOPES]:
         raise NotImplementedError("attention has no gradient for alibi_slopes: detach them")
     if torch.is_grad_enabled():
         raise NotImplementedError("attention has no second derivative: create_graph must be False")
@@ -128,8 +134,8 @@ def _backward(
     if grad_out is None or (not torch.compiler.is_compiling() and torch_private.is_zero_tensor(grad_out)):
         grad_out = torch.zeros_like(out)
     found: list[Tensor | None] = [None] * len(needs_grad)
-    found[0], found[1], found[2], found[BIAS] = gradients(
-        arguments, out, lse, grad_out, grad_lse, needs_grad[BIAS]
+    found[0], found[1], found[2], found[BIAS], found[SINKS] = gradients(
+        arguments, out, lse, grad_out, grad_lse, needs_grad[BIAS], needs_grad[SINKS]
     )
     return tuple(found)
 

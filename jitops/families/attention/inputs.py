@@ -78,6 +78,13 @@ def autocast(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor if usual is None else tensor.to(dtype or usual)
 
 
+def sinks(tensor: Tensor | None) -> Tensor | None:
+    """The kernels read the three usual floats, and the export refuses what is no float."""
+    if tensor is None or given("sink_ptr", tensor).dtype in _AUTOCAST_FROM or not tensor.is_floating_point():
+        return tensor
+    return tensor.float()
+
+
 def padded(tensor: Tensor) -> Tensor:
     missing = -tensor.shape[-1] % _CHUNK
     return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor

@@ -85,23 +85,37 @@ def _block(call: Call, b: int, queries: range, keys: range, some: range) -> Bloc
     return Block(query_rows, key_rows, pairs, q, k, v, scores, slope, kept, blind)
 
 
+def _query_spans(call: Call) -> list[range]:
+    return _spans(call, call.q.shape[-3], call.query_offsets, call.query_starts, 2)
+
+
 def blocks(call: Call) -> Iterator[Block]:
-    query_spans = _spans(call, call.q.shape[-3], call.query_offsets, call.query_starts, 2)
     key_spans = _spans(call, call.k.shape[-3], call.key_offsets, call.key_starts, 3)
-    for b, (queries, keys) in enumerate(zip(query_spans, key_spans, strict=True)):
+    for b, (queries, keys) in enumerate(zip(_query_spans(call), key_spans, strict=True)):
         step = max(_SCORES_AT_ONCE // max(len(keys) * call.q.shape[-2], 1), 1)
         for first in range(0, len(queries) if keys else 0, step):
             yield _block(call, b, queries, keys, range(first, min(first + step, len(queries))))
 
 
-def attention_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _add_sinks(call: Call, sinks: Tensor, out: Tensor, lse: Tensor) -> None:
+    """To the float32 results of the keys alone, both with rows before heads."""
+    sinks = sinks.float()
+    for b, queries in enumerate(_query_spans(call)):
+        rows = (*((b,) if call.q.ndim == 4 else ()), slice(queries.start, queries.stop))
+        out[rows] *= (lse[rows] - sinks).sigmoid().masked_fill(sinks.isneginf(), 1)[..., None]
+        lse[rows] = lse[rows].logaddexp(sinks)
+
+
+def attention_forward(*arguments: Any, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The output and the LSE of a Call."""
     call = Call(*arguments)
-    out = call.q.new_zeros((*call.q.shape[:-1], call.v.shape[-1]))
+    out = call.q.new_zeros((*call.q.shape[:-1], call.v.shape[-1]), dtype=torch.float32)
     lse = call.q.new_full(call.q.shape[:-1], -torch.inf, dtype=torch.float32)
     with torch.autocast(out.device.type, enabled=False):
         for block in blocks(call):
             lse[block.queries] = block.scores.logsumexp(-1).T
             weights = block.scores.softmax(-1).masked_fill(block.blind, 0) * block.kept
             out[block.queries] = (weights @ block.v).transpose(0, 1)
-    return out, lse.mT
+    if sinks is not None:
+        _add_sinks(call, sinks, out, lse)
+    return out.to(call.q.dtype), lse.mT

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitops.families.attention.call import Call
+from jitops.families.attention.call import Call, sink_probabilities
 from jitops.families.attention.reference import blocks, heads_first
 
 
@@ -43,3 +43,8 @@ def attention_backward(
                 total[block.keys] += term.unflatten(0, (total.shape[-2], -1)).sum(1).transpose(0, 1)
     grad_k.copy_(sums[0])
     grad_v.copy_(sums[1])
+
+
+def grad_sinks_by_row(sinks: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+    delta = (out.float() * grad_out.float().masked_fill(out == 0, 0)).sum(-1).mT
+    return -sink_probabilities(sinks, lse) * delta

@@ -92,7 +92,9 @@ def attention_backward(
         parts = grad_k.shape[-2] // k.shape[-2]
         if q.shape[-2] % (parts * k.shape[-2]) == 0:
             k, v = k.repeat_interleave(parts, -2), v.repeat_interleave(parts, -2)
-    attention_backward_into(grad_q, grad_k, grad_v, grad_bias, grad_out, grad_lse, out, lse, q, k, v, *others)
+    attention_backward_into(
+        grad_q, grad_k, grad_v, grad_bias, None, grad_out, grad_lse, out, lse, q, k, v, *others
+    )
     batch, rows = batch_of(q, call.query_offsets), q.shape[-3]
     tiles = rows // _TILE_ROWS + batch if q.ndim == 3 else (rows + _TILE_ROWS - 1) // _TILE_ROWS * batch
     floats = (padded_sizes(q.shape[-1], v.shape[-1])[0] + 3) * _TILE_ROWS * tiles * q.shape[-2]

@@ -245,7 +245,7 @@ def test_torchs_deterministic_mode_overrides_the_argument(demanded):
     q, lse, traced = torch.randn(1, 8, 1, 64, dtype=torch.bfloat16), torch.zeros(1, 1, 8), []
 
     def note_flags(graph, _):
-        traced.extend(node.args[-1] for node in graph.graph.nodes if "attention_backward" in str(node.target))
+        traced.extend(node.args[-2] for node in graph.graph.nodes if "attention_backward" in str(node.target))
         return graph
 
     torch.compiler.reset()
@@ -290,7 +290,9 @@ def test_garbage_offsets_stay_in_bounds(device, kind, mode):
         )
         with running_on(kind):
             attention_into(out, lse, *for_ops(call))
-            attention_backward_into(*gradients, None, guarded(torch.randn), None, out, lse, *for_ops(call))
+            attention_backward_into(
+                *gradients, None, None, guarded(torch.randn), None, out, lse, *for_ops(call)
+            )
         assert bool(out.isfinite().all())
         assert all(map(margins_are_intact, (out, lse, *gradients)))
 
@@ -491,10 +493,7 @@ def bad_calls(device):
         NotImplementedError,
         {
             "block_table": lambda: packed(block_table=offsets),
-            "sink_ptr": lambda: attend(sink_ptr=floats),
-            "no sinks: sink_ptr": lambda: packed(sink_ptr=floats),
             "third element of window_size": lambda: attend(window_size=(4, 0, 2)),
-            "num_splits": lambda: attend(num_splits=2),
             "return_attn_probs": lambda: packed(return_attn_probs=True),
             "toward zero": lambda: attend(how_v3_bf16_cvt=2),
             "no gradient for alibi_slopes": lambda: (

@@ -41,6 +41,7 @@ def test_opcheck(device):
             for op in (attention, attention_with_lse):
                 torch.library.opcheck(op.overload, (*leaves, *arguments[3:]), test_utils=checks)
             torch.library.opcheck(attention_into.overload, (out, lse, *arguments), test_utils=checks)
+            written = (*gradients, None, None, *written[4:])
             torch.library.opcheck(attention_backward_into.overload, (*written, *arguments), test_utils=checks)
 
 

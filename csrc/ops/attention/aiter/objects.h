@@ -45,6 +45,7 @@ inline bool is_mi308() {
 // What both directions ask of a call. `planned` is the side that packed sequences are cut along.
 inline void decline_unless_covered(const Problem& p, const Extras& extras, const Sequences& planned) {
   decline_unless_plain(p, extras);
+  JITOPS_DECLINE_UNLESS(!extras.sinks.data, "AITER's assembly takes no sink_ptr");
   bool has_head = false;
   for (const Object& object : kObjects) has_head |= object.head == p.head_qk;
   JITOPS_DECLINE_UNLESS(has_head && p.head_v == kHeadV, "AITER's assembly has no heads of these sizes");

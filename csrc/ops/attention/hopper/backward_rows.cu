@@ -2,6 +2,7 @@
 #include <jitops/wave.h>
 
 #include "../exponents.h"
+#include "../sinks.h"
 #include "schedule.h"
 
 namespace attention::backward {
@@ -64,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(kRowThreads)
     const Vector<float, kChunk> a = to_float(out[pass]), b = to_float(grad_out[pass]);
     float sum = 0;
     JITOPS_UNROLL
-    for (int i = 0; i < kChunk; ++i) sum += a[i] * b[i];
+    for (int i = 0; i < kChunk; ++i) sum += delta_term(a[i], b[i]);
     sum = jitops::wave_reduce(has_columns ? sum : 0, jitops::Sum(), kLanes);
     if (lane == pass) delta = sum;
   }
@@ -73,6 +74,8 @@ extern "C" __global__ void __launch_bounds__(kRowThreads)
   if (lane >= kPasses) return;
   place.block->statistics.offset[row] = offset_of_lse(lse);
   place.block->statistics.delta[row] = lse == -INFINITY ? 0 : delta - grad_lse;
+  if (p.grad_sinks.data && row < place.rows)
+    *place.in(p.grad_sinks, row) = grad_sink_of_row(sink_of(p.extras.sinks, place.head), lse, delta);
 }
 
 struct ShareChunk {

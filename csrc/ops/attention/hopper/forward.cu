@@ -22,6 +22,7 @@ struct Tile {
   int first_query;
   int last_key;  // the first of the last block of keys. Blocks go from there down.
   int blocks;    // 0 after the last tile
+  float sink;
 };
 
 struct Shared {
@@ -64,8 +65,12 @@ JITOPS_DEVICE void produce(const Plan& plan, Shared& shared) {
     const RowsAt q = RowsAt{work.batch, work.head, queries.start, end_query}.skip(first_query);
     const RowsAt kv{work.batch, work.head / (p.heads / p.key_heads), keys.start + seen.begin, band.keys};
     if (is_elected()) {
-      shared.tiles[tiles % kTileSlots] = {q, band, first_query, (blocks.end - 1) * kBlockKeys,
-                                          blocks.end - blocks.begin};
+      shared.tiles[tiles % kTileSlots] = {q,
+                                          band,
+                                          first_query,
+                                          (blocks.end - 1) * kBlockKeys,
+                                          blocks.end - blocks.begin,
+                                          sink_of(plan.sinks, work.head)};
       for (int group = 0; group < kGroups; ++group) prefetch<kHeadQK>(plan.q, q.skip(group * kWarpgroupRows));
     }
     __syncwarp();
@@ -127,7 +132,7 @@ class Consumer {
       if (!open_tile()) break;
       Scores scores;
       start_scores(scores), start_output();
-      const OnlineSoftmax::Totals totals = softmax_.totals();
+      const OnlineSoftmax::Totals totals = softmax_.totals(tile(tiles_ - 1).sink);
       finish_scores<1>(scores);
       softmax_.begin(scores);
       finish_output(scores);
@@ -137,7 +142,7 @@ class Consumer {
     }
     multiply_add(out_, weights_, shared_.v[shared_.values.await(step_ - 1)].view());
     await_products(out_);
-    write(softmax_.totals());
+    write(softmax_.totals(tile(tiles_ - 1).sink));
   }
 
  private:

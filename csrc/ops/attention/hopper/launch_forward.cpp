@@ -29,6 +29,7 @@ void run(const ForwardParams& p) {
   plan.out = p.out;
   plan.problem = p;
   plan.lse = p.lse;
+  plan.sinks = p.extras.sinks;
   plan.schedule = schedule_for(tiles_of(p));
   plan.schedule.taken = p.counter;
   if (tiles_are_equal(p)) plan.schedule.section_tiles = 1;

@@ -31,6 +31,7 @@ struct Plan {
   Problem problem;
   Rows<Element> out;
   Rows<float> lse;
+  Sinks sinks;
   Schedule schedule;
 };
 

@@ -5,6 +5,7 @@
 
 #include <jitops/sm90/tiles.h>
 #include "../exponents.h"
+#include "../sinks.h"
 #include "plan.h"
 
 namespace attention {
@@ -46,14 +47,14 @@ class OnlineSoftmax {
     RowPair normaliser, lse;
   };
 
-  // A row that saw no key gets 0 and -inf.
-  JITOPS_DEVICE Totals totals() const {
+  // A row that saw no key gets 0 and the sink.
+  JITOPS_DEVICE Totals totals(float sink) const {
     Totals totals;
     JITOPS_UNROLL
     for (int row = 0; row < 2; ++row) {
       const float sum = across_row(sum_[row], jitops::Sum());
-      totals.normaliser[row] = sum == 0 ? 0 : jitops::approximate_reciprocal(sum);
-      totals.lse[row] = peaks_[row].lse(__logf(sum), scale_);
+      const RowEnd end = end_row(sum, peaks_[row].lse(__logf(sum), scale_), sink);
+      totals.normaliser[row] = end.factor, totals.lse[row] = end.lse;
     }
     return totals;
   }

@@ -1,4 +1,5 @@
 // Attention's forward pass. A block holds a tile of queries, and the keys and values stream past.
+#include "../sinks.h"
 #include "kernel.h"
 
 namespace attention::portable {
@@ -26,12 +27,12 @@ class RunningSoftmax {
   }
 
   // Completes `out`, and returns the rows' log-sum-exp.
-  JITOPS_DEVICE PerRow<T> finish(ResultTile<T, kHeadV>& out) const {
+  JITOPS_DEVICE PerRow<T> finish(ResultTile<T, kHeadV>& out, float sink) const {
     PerRow<T> factor, lse;
     repeat<kLaneRows>([&](int r) {
       const float sum = across_row(sum_[r], jitops::Sum());
-      factor[r] = sum == 0 ? 0 : scoring_.rescale() / sum;
-      lse[r] = peaks_[r].lse(logf(sum), scoring_.unit());
+      const RowEnd end = end_row(sum, peaks_[r].lse(logf(sum), scoring_.unit()), sink);
+      factor[r] = scoring_.rescale() * end.factor, lse[r] = end.lse;
     });
     out.each([&](float& x, int r, int) { x *= factor[r]; });
     return lse;
@@ -87,7 +88,7 @@ JITOPS_DEVICE void forward(const ForwardParams& p, const Grid& grid) {
     add_weighted<T>(out, tile, step.v, hides);
   }
 
-  const PerRow<T> lse = softmax.finish(out);
+  const PerRow<T> lse = softmax.finish(out, sink_of(p.extras.sinks, at.head));
   write_result<T>(at.query_rows(p.out, at.head, p.head_v).from_row(at.team_row), out);
   if (!p.lse.data || lane_in_row() != 0) return;
   const Matrix<float> lse_rows = at.query_rows(p.lse, at.head).from_row(at.team_row);

@@ -1,5 +1,6 @@
 // The first half of attention's backward pass: the gradients of the queries and of the bias, and each
 // query's RowTotals. A block holds a tile of queries, and the keys and values stream past.
+#include "../sinks.h"
 #include "kernel.h"
 
 namespace attention::portable {
@@ -12,7 +13,7 @@ JITOPS_DEVICE float dot_of_row(const Input& out, const Input& grad_out, int row)
     const int column = first + lane_in_row() * kChunkWidth;
     const auto a = jitops::to_float(read_chunk<!T::kGeneral>(out, row, column));
     const auto b = jitops::to_float(read_chunk<!T::kGeneral>(grad_out, row, column));
-    repeat<kChunkWidth>([&](int i) { sum += a[i] * b[i]; });
+    repeat<kChunkWidth>([&](int i) { sum += delta_term(a[i], b[i]); });
   }
   return across_row(sum, jitops::Sum());
 }
@@ -22,6 +23,9 @@ JITOPS_DEVICE RowTotals find_totals(const BackwardParams& p, const Place<T>& at,
   float delta = dot_of_row<T>(at.query_rows(p.out, at.head, p.head_v),
                               at.query_rows(p.grad_out, at.head, p.head_v), query);
   if (lse == -kInfinity) return {-kInfinity, 0};  // every probability is 0
+  if (p.grad_sinks.data && lane_in_row() == 0)
+    *at.query_rows(p.grad_sinks, at.head).at(query, 0) =
+        grad_sink_of_row(sink_of(p.extras.sinks, at.head), lse, delta);
   if (p.grad_lse.data) delta -= *at.query_rows(p.grad_lse, at.head).at(query, 0);
   return {offset_of_lse(lse), delta};
 }
