@@ -46,6 +46,8 @@ class Autograd:
         signature = self._signature
         if len(arguments) < len(signature.names):
             arguments = signature.complete(arguments, keywords)
+        if sharded := signature.sharded(self.overload, arguments):
+            return sharded()
         tensors = [arguments[i] for i in signature.single_tensors if arguments[i] is not None]
         in_lists = (
             [item for i in signature.tensor_lists for item in arguments[i]] if signature.tensor_lists else ()

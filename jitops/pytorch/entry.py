@@ -229,4 +229,6 @@ def _dispatch(overload: Overload, signature: StubSignature, *arguments: Any) -> 
     for name, tensor in signature.named_tensors(checked, signature.mutated):
         if type(tensor) is torch.Tensor and (tensor.is_neg() or tensor.is_conj()):
             raise ValueError(f"{signature.name}: cannot write {name}, a negated or conjugated view")
-    return signature.call(overload, checked)
+    # The autograd kernel does this for graphs, but inference mode skips that kernel.
+    sharded = signature.sharded(overload, checked)
+    return sharded() if sharded else signature.call(overload, checked)

@@ -40,6 +40,9 @@ class Op(Protocol[Parameters, Result]):
     ) -> None:
         """As torch.library.register_autograd."""
 
+    def register_sharding(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Lets the op take DTensors. `rule` takes its arguments by name, and lists ways to divide them."""
+
 
 def op(
     module: Module | Table,
@@ -99,7 +102,11 @@ def op(
                 torch.library.register_fake(overload, fake, lib=library)
             autograd.implement(library, overload)
             dispatch_to(overload)
-            vars(entry).update(overload=overload, register_autograd=autograd.register)
+            vars(entry).update(
+                overload=overload,
+                register_autograd=autograd.register,
+                register_sharding=signature.register_sharding,
+            )
 
         if is_shipped:
             # Saved graphs hold these schemas, which have no defaults.

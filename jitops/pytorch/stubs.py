@@ -1,8 +1,10 @@
 """A typed Python stub, read as a torch schema and as the C++ signature that it expects."""
 
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +21,8 @@ class StubSignature:
     def __init__(
         self, stub: Callable[..., Any], mutates: Sequence[str], export_allocates: bool = False
     ) -> None:
-        self.name = stub.__name__
+        self.name, self.module = stub.__name__, stub.__module__
+        self.sharding_rule: Callable[..., Any] | None = None
         parameters = list(inspect.signature(stub).parameters.values())
         self.names = [parameter.name for parameter in parameters]
         self.positional_count = sum(each.kind is not each.KEYWORD_ONLY for each in parameters)
@@ -102,6 +105,24 @@ class StubSignature:
         if self.positional_count == len(self.names):
             return function
         return lambda *arguments: self.call(function, arguments)
+
+    def register_sharding(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        if self.returns_scalar or self.tensor_lists:
+            raise TypeError(
+                f"{self.name} can have no sharding rule: it returns a scalar, or takes a list of tensors"
+            )
+        self.sharding_rule = rule
+        return rule
+
+    def sharded(self, op: Callable[..., Any], arguments: Sequence[Any]) -> Callable[[], Any] | None:
+        """The call of the op on each rank's part, if it is given a DTensor and has a rule."""
+        dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+        if not (dtensor and dtensor in map(type, arguments)):
+            return None
+        from jitops.pytorch import sharding
+
+        rule = sharding.rule_of(self)
+        return rule and partial(sharding.run, self, op, rule, arguments)
 
     def named_tensors(
         self, arguments: Sequence[Any], among: Sequence[int] | None = None
