@@ -10,8 +10,11 @@ from jitops.loader.module import Availability, Module, load_inline
 
 if TYPE_CHECKING:  # for editors alone: a family works without a line here
     from jitops import ops as ops
+    from jitops.families.activation.api import *  # noqa: F403
     from jitops.families.attention.api import *  # noqa: F403
     from jitops.families.gdr.api import *  # noqa: F403
+    from jitops.families.kv_cache.api import *  # noqa: F403
+    from jitops.families.kv_cache.merge import *  # noqa: F403
     from jitops.families.proj_rope.api import *  # noqa: F403
     from jitops.families.proj_rope.mxfp8 import *  # noqa: F403
     from jitops.families.quant.api import *  # noqa: F403

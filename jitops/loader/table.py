@@ -191,21 +191,24 @@ class Table:
         return texts.get(macro, value) == value
 
     def _refusal(self, rows: Sequence[Row], texts: Mapping[str, str]) -> Exception:
-        """It blames the first argument that no variant takes."""
+        """It blames the first argument that no variant takes, or else none that takes those before it."""
         variants = [v for row in rows for v in row.module.variants[: limits.LIBRARIES_PER_COMMAND]]
         asked = ",".join(f"{macro}={text}" for macro, text in texts.items() if macro in variants[-1])
         problem = f"{rows[-1].module.name} does not support {asked}"
-        for macro, fact in self.facts.items():
-            offered = sorted(
-                {v[macro] for v in variants if macro in v}, key=lambda v: v.zfill(20 * v.isdigit())
-            )
-            if (
-                offered
-                and not isinstance(fact, Given)
-                and not any(self._fits(macro, v, texts) for v in offered)
-            ):
-                error = TypeError if isinstance(fact, Dtype) else ValueError
-                return error(f"{_demand(fact, offered)}, not {texts[macro]}: {problem}")
+        for after_the_others in (False, True):
+            for macro, fact in self.facts.items():
+                offered = sorted(
+                    {v[macro] for v in variants if macro in v}, key=lambda v: v.zfill(20 * v.isdigit())
+                )
+                if (
+                    offered
+                    and not isinstance(fact, Given)
+                    and not any(self._fits(macro, v, texts) for v in offered)
+                ):
+                    error = TypeError if isinstance(fact, Dtype) and not after_the_others else ValueError
+                    return error(f"{_demand(fact, offered)}, not {texts[macro]}: {problem}")
+                if after_the_others:
+                    variants = [v for v in variants if macro not in v or self._fits(macro, v[macro], texts)]
         return ValueError(problem)
 
 

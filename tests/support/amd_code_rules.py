@@ -39,9 +39,9 @@ def _kernel_faults(kernel, module, arch):
         return
     if kernel.scratch_bytes:
         yield f"uses {kernel.scratch_bytes} bytes of scratch"
-    # A dequantiser reads fewer bytes than it writes. RoPE's code has narrow loads for each type of table.
+    # A dequantiser reads fewer bytes than it writes. A rotation has narrow loads for each type of table.
     access = "store" if kernel.name.startswith("dequantize") else "load"
-    if _wide_share(kernel, access) <= (0 if module == "rope" else 0.5):
+    if _wide_share(kernel, access) <= (0 if module in ("rope", "kv_cache") else 0.5):
         yield f"has too few 16-byte {access}s"
 
 

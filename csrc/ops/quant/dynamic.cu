@@ -1,4 +1,5 @@
 // Quantisation with a scale for each row or group, optionally of act(first half) * second half.
+#include "../activation/functions.h"
 #include "params.h"
 #include "target_device.h"
 
@@ -7,14 +8,6 @@ namespace {
 using namespace jitops;
 
 constexpr int kWidest = kVectorWidth<Element>;
-
-template <int Kind>
-JITOPS_DEVICE float activate(float x) {
-  if (Kind == kGelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
-  // 0.5 (1 + tanh(u)) is sigmoid(2u), which loses nothing to cancellation.
-  const float argument = Kind == kSilu ? x : x * (1.59576912f + 0.07135482f * x * x);
-  return x * approximate_reciprocal(1 + approximate_exp(-argument));
-}
 
 JITOPS_DEVICE float ceiling(const DynamicParams& p) { return p.amax_ceiling ? *p.amax_ceiling : INFINITY; }
 
@@ -80,10 +73,7 @@ JITOPS_DEVICE void streamed(const DynamicParams& p) {
   auto value = [&](int64_t column) {
     const float x = to_float(*input.at(column));
     if (p.activation == kNoActivation) return x;
-    const float active = p.activation == kSilu   ? activate<kSilu>(x)
-                         : p.activation == kGelu ? activate<kGelu>(x)
-                                                 : activate<kGeluTanh>(x);
-    return active * to_float(*input.at(p.extent.width + column));
+    return activate(p.activation, x) * to_float(*input.at(p.extent.width + column));
   };
   quant::write_streamed(packed_target(p), row, p.extent.width, ceiling(p), value, value);
 }

@@ -1,12 +1,10 @@
 // What quant's host code passes to its kernels.
 #pragma once
 
+#include "../activation/kinds.h"
 #include "target.h"
 
 using Element = jitops::DTYPE;
-
-// As ACTIVATIONS in jitops/families/quant/api.py.
-enum Activation { kNoActivation, kSilu, kGelu, kGeluTanh };
 
 // The vectors that a thread of the tiled kernels holds.
 inline constexpr int kTileVectors = 2;

@@ -42,15 +42,18 @@ Heads<Type> describe_heads(Tensor data, Axes axes) {
           axes.batch_stride(data), data.stride(-2), data.stride(-1)};
 }
 
-inline Tables describe_tables(Tensor cos, Optional<Tensor> sin, bool column_per_pair) {
-  const char* name = sin ? "cos" : "freqs";
+inline Tables describe_tables(Tensor cos, Optional<Tensor> sin, bool column_per_pair,
+                              const char* cos_name = "cos", const char* sin_name = "sin") {
+  const char* name = sin ? cos_name : "freqs";
   JITOPS_CHECK(cos.ndim() == 2 || (cos.ndim() == 4 && cos.size(1) == 1 && cos.size(2) == 1), name,
                " must be [rows, 1, 1, width] or [rows, width], but has shape ", cos.shape());
   JITOPS_CHECK_TYPE(cos.is<float>() || cos.is<jitops::bfloat16>() || cos.is<jitops::float16>(), name,
                     " must be bfloat16, float16 or float32, not ", cos.dtype());
   if (sin) {
-    JITOPS_CHECK(sin->shape() == cos.shape(), "sin has shape ", sin->shape(), ", but cos has ", cos.shape());
-    JITOPS_CHECK_TYPE(sin->dtype() == cos.dtype(), "sin is ", sin->dtype(), ", but cos is ", cos.dtype());
+    JITOPS_CHECK(sin->shape() == cos.shape(), sin_name, " has shape ", sin->shape(), ", but ", name, " has ",
+                 cos.shape());
+    JITOPS_CHECK_TYPE(sin->dtype() == cos.dtype(), sin_name, " is ", sin->dtype(), ", but ", name, " is ",
+                      cos.dtype());
   }
   auto describe = [](Tensor table) { return Table{table.raw_data(), table.stride(0), table.stride(-1)}; };
   const TableType type = cos.is<float>()              ? TableType::float32
@@ -121,6 +124,11 @@ inline Features describe_features(int64_t head_size, int64_t rotary_width, bool 
   JITOPS_CHECK(head_size <= kMaxCount, "a head may have at most ", kMaxCount, " features, not ", head_size);
   const uint32_t rotated = rotary_width, rest = head_size - rotary_width;
   return {0, 0, nope_first ? rest : 0, rotated / 2, nope_first ? 0 : rotated, in_place ? 0 : rest};
+}
+
+inline void count_lanes(Features& features, int width) {
+  features.rotating_lanes = features.pairs / width;
+  features.lanes = features.rotating_lanes + rows::ceil_div(features.copied, 2 * width);
 }
 
 }  // namespace rope

@@ -73,16 +73,19 @@ JITOPS_DEVICE Rotation from_angles(float first, float second) {
   return r;
 }
 
-JITOPS_DEVICE Rotation read_rotation(const Params& p, int64_t row, uint32_t pair) {
-  const Tables& tables = p.tables;
-  const bool adjacent = p.style == kInterleaved && !tables.column_per_pair;
+JITOPS_DEVICE Rotation read_pair(const Tables& tables, Style style, uint32_t pairs, int64_t row,
+                                 uint32_t pair) {
+  const bool adjacent = style == kInterleaved && !tables.column_per_pair;
   const uint32_t first = adjacent ? 2 * pair : pair;
-  const uint32_t second = first + (tables.column_per_pair ? 0 : adjacent ? 1 : p.features.pairs);
-  Rotation r = tables.type == TableType::float32 ? read_entries<float>(tables, row, first, second)
-               : tables.type == TableType::bfloat16
-                   ? read_entries<jitops::bfloat16>(tables, row, first, second)
-                   : read_entries<jitops::float16>(tables, row, first, second);
-  if (tables.holds_angles) r = from_angles(r.cos0, r.cos1);
+  const uint32_t second = first + (tables.column_per_pair ? 0 : adjacent ? 1 : pairs);
+  return tables.type == TableType::float32    ? read_entries<float>(tables, row, first, second)
+         : tables.type == TableType::bfloat16 ? read_entries<jitops::bfloat16>(tables, row, first, second)
+                                              : read_entries<jitops::float16>(tables, row, first, second);
+}
+
+JITOPS_DEVICE Rotation read_rotation(const Params& p, int64_t row, uint32_t pair) {
+  Rotation r = read_pair(p.tables, p.style, p.features.pairs, row, pair);
+  if (p.tables.holds_angles) r = from_angles(r.cos0, r.cos1);
   return p.backward ? r.transposed() : r;
 }
 

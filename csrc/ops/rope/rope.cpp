@@ -32,8 +32,7 @@ Plan plan_for(const Params& p, bool vectorised) {
 
 void launch(Params& p, const Plan& plan, bool in_place) {
   Features& features = p.features;
-  features.rotating_lanes = features.pairs / plan.width;
-  features.lanes = features.rotating_lanes + ceil_div(features.copied, 2 * plan.width);
+  count_lanes(features, plan.width);
   if (!features.lanes) return;
 
   const int64_t across = smaller(features.lanes, kMaxThreads), tiles = ceil_div(features.lanes, across);

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitops.families.activation.kinds import ACTIVATIONS as ACTIVATIONS
+from jitops.families.activation.kinds import kind_of
 from jitops.families.arguments import integer, width_of
 from jitops.families.quant import reference
 from jitops.families.quant.modules import kernels
@@ -26,9 +28,6 @@ __all__ = [
     "per_token_quant_hip",
     "static_per_tensor_quant",
 ]
-
-# As Activation in csrc/ops/quant/params.h.
-ACTIVATIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
 
 
 class QuantType(enum.Enum):
@@ -191,10 +190,9 @@ def act_mul_and_fp8_group_quant(
     x: Tensor, activation: str, group_size: int, dtype_quant: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """Quantises activation(x's first half) * x's second half by groups, to the device's fp8 by default."""
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    kind = kind_of(activation)
     width = width_of("x", x) // 2
     scales = empty_scales(x, width, group_size)
     out = x.new_empty((*x.shape[:-1], width), dtype=dtype_quant or fp8_dtype(x.device))
-    dynamic_quant(out, x, scales, group_size, False, ACTIVATIONS[activation], None, None, 1)
+    dynamic_quant(out, x, scales, group_size, False, kind, None, None, 1)
     return out, scales

@@ -1,18 +1,12 @@
 """Quantisation in plain torch."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitops.families.activation.kinds import FUNCTIONS
+
 _SMALLEST_AMAX = 1e-10
-# By the kernel's number for each.
-_ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
-    1: F.silu,
-    2: F.gelu,
-    3: lambda x: F.gelu(x, approximate="tanh"),
-}
 
 
 def _scale_for(amax: Tensor, dtype: torch.dtype) -> Tensor:
@@ -84,7 +78,7 @@ def dynamic_quant(
     values = input.float()
     if activation:
         gate, up = values.chunk(2, -1)
-        values = _ACTIVATIONS[activation](gate) * up
+        values = FUNCTIONS[activation](gate) * up
     row_limit = None if num_rows is None else num_rows.long() * num_rows_factor
     write_dynamic(out, scales, values, group_size, shuffled, scale_ub, row_limit)
 
