@@ -9,9 +9,12 @@ from jitops.base.errors import BuildError, Error, LaunchError, NotBuiltError, To
 from jitops.loader.module import Availability, Module, load_inline
 
 if TYPE_CHECKING:  # for editors alone: a family works without a line here
+    from jitops import mla as mla
     from jitops import ops as ops
     from jitops.families.activation.api import *  # noqa: F403
     from jitops.families.attention.api import *  # noqa: F403
+    from jitops.families.attention.paged.latent_plans import *  # noqa: F403
+    from jitops.families.attention.paged.unified import *  # noqa: F403
     from jitops.families.gdr.api import *  # noqa: F403
     from jitops.families.kv_cache.api import *  # noqa: F403
     from jitops.families.kv_cache.merge import *  # noqa: F403
@@ -42,7 +45,7 @@ __all__ = [
 # First, since a checkout may have a folder of stale bytecode where a package was.
 sys.meta_path.insert(0, moved.Finder())
 
-_SUBPACKAGES = ("devices", "families", "ops")
+_SUBPACKAGES = ("devices", "families", "mla", "ops")
 _HOMES = {"op": "jitops.pytorch.op", "HostTensor": "jitops.pytorch.kinds"}
 
 

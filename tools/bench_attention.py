@@ -140,7 +140,7 @@ def measure(shape: Shape, backward: bool) -> dict[str, float]:
     runs = {"jitops": step(ours(shape), inputs, backward)}
     if backward:
         runs["deterministic"] = step(ours(shape, True), inputs, backward)
-    if attention_table.kinds_on("cuda")[0] != "portable":
+    if set(attention_table.kinds_on("cuda")) - {"paged", "portable"}:
         runs["portable"] = step(ours(shape), inputs, backward, "portable")
     for name, backend in {} if shape.packed else PEERS.items():
         try:

@@ -9,7 +9,7 @@ from jitops.base import limits
 from jitops.loader.declaration import macro_text
 from jitops.loader.module import Module
 
-__all__ = ["Dtype", "Given", "Row", "Size", "Table", "Value"]
+__all__ = ["Dtype", "Equals", "Given", "Longer", "Row", "Size", "Table", "Value"]
 
 KIND = "KERNELS"  # the macro that names a row's kind of kernels
 
@@ -42,7 +42,25 @@ class Given(NamedTuple):
     numbers: Sequence[str] = ()
 
 
-Fact: TypeAlias = Dtype | Size | Value | Given
+class Equals(NamedTuple):
+    """Whether an integer that is passed has this value."""
+
+    argument: str
+    value: int
+
+
+class Longer(NamedTuple):
+    """Whether one of a tensor's sizes is at least `least`, and at least `times` that of another tensor."""
+
+    argument: str
+    than: str
+    dim: int
+    times: int = 1
+    least: int = 0
+
+
+Condition: TypeAlias = Given | Equals | Longer
+Fact: TypeAlias = Dtype | Size | Value | Condition
 
 
 class Row(NamedTuple):
@@ -53,10 +71,11 @@ class Row(NamedTuple):
     same: Sequence[str] = ()  # facts that must be equal
     # Whether to pass it over unless a cache has some library of the module, and the call's can be had too.
     if_built: bool = False
+    label: str = ""  # its kind, if not the module's own
 
     @property
     def kind(self) -> str:
-        return self.module.variants[0].get(KIND, self.module.name)
+        return self.label or self.module.variants[0].get(KIND, self.module.name)
 
 
 class Table:
@@ -65,8 +84,9 @@ class Table:
     A fact that is named like a macro gives that macro's value. `device` names the tensor whose arch a row
     must support, and is needed only if some row is for certain archs.
 
-    `follows` is a table with the same facts. Once JITOPS_FALLBACK has taken a call of its op, calls of this
-    table's with the same dtypes, sizes and device take their fallback too, as a backward follows its forward.
+    `follows` is a table with the same dtypes and sizes among its facts. Once JITOPS_FALLBACK has taken a call
+    of its op, calls of this table's with the same ones and device take their fallback too, as a backward
+    follows its forward.
     """
 
     def __init__(
@@ -93,10 +113,7 @@ class Table:
         return sorted(rows, key=lambda row: row.kind != self.forced) if self.forced else rows
 
     def arguments(self) -> list[str]:
-        named = (
-            (*f.tensors, *f.numbers) if isinstance(f, Given) else [f.argument] for f in self.facts.values()
-        )
-        return [*itertools.chain(*named), *filter(None, [self.device])]
+        return [*itertools.chain(*map(_arguments, self.facts.values())), *filter(None, [self.device])]
 
     def key_source(self) -> str:
         """A Python expression of the arguments, which gives the facts and then the device's index."""
@@ -174,7 +191,7 @@ class Table:
 
     def _library_part(self, key: Any) -> tuple[Any, ...]:
         pairs = itertools.zip_longest(self.facts.values(), self._values(key))
-        return tuple(value for fact, value in pairs if not isinstance(fact, Given))
+        return tuple(value for fact, value in pairs if not isinstance(fact, Condition))
 
     def _variant(self, module: Module, texts: Mapping[str, str]) -> Module | None:
         first = module.variants[0]
@@ -202,7 +219,7 @@ class Table:
                 )
                 if (
                     offered
-                    and not isinstance(fact, Given)
+                    and not isinstance(fact, Condition)
                     and not any(self._fits(macro, v, texts) for v in offered)
                 ):
                     error = TypeError if isinstance(fact, Dtype) and not after_the_others else ValueError
@@ -212,7 +229,18 @@ class Table:
         return ValueError(problem)
 
 
+def _arguments(fact: Fact) -> Sequence[str]:
+    if isinstance(fact, Given):
+        return [*fact.tensors, *fact.numbers]
+    return [fact.argument, fact.than] if isinstance(fact, Longer) else [fact.argument]
+
+
 def _source(fact: Fact) -> str:
+    if isinstance(fact, Equals):
+        return f"{fact.argument} == {int(fact.value)}"
+    if isinstance(fact, Longer):
+        size, other = (f"{name}.shape[{int(fact.dim)}]" for name in (fact.argument, fact.than))
+        return f"{int(fact.least)} <= {size} >= {int(fact.times)} * {other}"
     if isinstance(fact, Given):
         tests = [
             *(f"{name} is not None" for name in fact.tensors),

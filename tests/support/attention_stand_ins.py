@@ -1,11 +1,13 @@
 """Calls of attention's exports with no memory behind them, for host code whose kernels cannot run here."""
 
 import ctypes
+import inspect
 import itertools
 
 import torch
 
 from jitops.families.attention.call import for_ops, new_lse
+from jitops.families.attention.forward import attention
 
 _TYPE_CODES = {torch.int32: 0, torch.int64: 0, torch.float16: 2, torch.float32: 2, torch.bfloat16: 4}
 _addresses = itertools.count(1 << 40, 1 << 40)
@@ -49,10 +51,11 @@ class Pretend:
         return self._device
 
 
-def candidates(table, call, index):
+def candidates(table, call, index, splits=0):
     """The kinds and modules that the table offers for a call on the GPU of that index, or -1 for the host."""
-    extras = call.bias is not None or call.slopes is not None or bool(call.soft_cap or call.dropout)
-    return table.choose((call.q.dtype, call.q.shape[-1], call.v.shape[-1], extras, call.deterministic, index))
+    names = inspect.signature(attention).parameters
+    *facts, _ = eval(table.key_source(), dict(zip(names, for_ops(call, None, splits), strict=True)))
+    return table.choose((*facts, index))
 
 
 def exports_arguments(export, call, device_type, index):

@@ -39,7 +39,19 @@ JITOPS_DEVICE Tile<Rows, Columns> dot_rows(const Held<Element, Rows, Width, InRe
 template <int Rows, int Columns, bool Weighted, class Visit>
 JITOPS_DEVICE void each_at(LaneTile<Rows, Columns, Weighted>& tile, Visit visit) {
   tile.each([&](float& value, int r, int c) {
-    visit(value, row_of(r), Weighted ? detail::weighted_column_of(c) : column_of(c));
+    // sum_of() is its own inverse.
+    visit(value, row_of(r), Weighted ? detail::feature_of(detail::sum_of(c)) : column_of(c));
+  });
+}
+
+// Calls visit(values, column) for each run of adjacent columns that this lane has in its row r.
+template <int Rows, int Columns, class Visit>
+JITOPS_DEVICE void each_run(const WeightedSums<Rows, Columns>& sums, int r, Visit visit) {
+  constexpr int kRun = detail::kAdjacentFeatures;
+  repeat<Columns / kLanesPerRow / kRun>([&](int run) {
+    Vector<float, kRun> values;
+    repeat<kRun>([&](int i) { values[i] = sums(r, detail::sum_of(run * kRun + i)); });
+    visit(values, detail::feature_of(run * kRun));
   });
 }
 

@@ -1,19 +1,13 @@
 // What the forward and the backward export share: checking a call, describing it, and its padding.
 #pragma once
 
-#include <jitops/rows/host.h>
+#include "checks.h"
 #include "kind.h"
 #include "padding.h"
 #include "sequences.h"
 #include "sinks.h"
 
-namespace rows = jitops::rows;
-
 namespace attention {
-
-using jitops::MutTensor;
-using jitops::Optional;
-using jitops::Tensor;
 
 // Tensors are [B, S, H, D], or [total, H, D] if packed. Packed sequences start at their offsets, unless
 // they have starts of their own.
@@ -29,15 +23,6 @@ struct Arguments {
   float soft_cap, dropout;
 };
 
-struct Named {
-  const char* name;
-  Optional<Tensor> tensor;
-};
-
-inline int64_t stride_of(Tensor tensor, int dim) {
-  return dim >= -tensor.ndim() && tensor.size(dim) > 1 ? tensor.stride(dim) : 0;
-}
-
 // A checked call.
 class Call {
  public:
@@ -47,9 +32,9 @@ class Call {
     problem.q = rows<const Element>("q", a_.q, problem.queries, problem.heads, problem.head_qk);
     problem.k = rows<const Element>("k", a_.k, problem.keys, problem.key_heads, problem.head_qk);
     problem.v = rows<const Element>("v", a_.v, problem.keys, problem.key_heads, problem.head_v);
-    JITOPS_CHECK(__builtin_isfinite(a_.scale), "softmax_scale must be finite, and is ", a_.scale);
-    problem.scale = a_.scale;
-    problem.left = window_side(a_.left), problem.right = window_side(a_.right);
+    problem.scale = checked_scale("softmax_scale", a_.scale);
+    problem.left = window_side(a_.left, problem.queries.rows, problem.keys.rows);
+    problem.right = window_side(a_.right, problem.queries.rows, problem.keys.rows);
     problem.top_left = a_.top_left;
     describe_extras();
   }
@@ -66,7 +51,7 @@ class Call {
     check_shape(name, tensor, {sizes + packed_, 4 - packed_});
     rows::check_dtype<Element>(name, tensor);
     if (tensor.numel()) {
-      JITOPS_CHECK(tensor.stride(-1) == 1, name, " must have a last stride of 1, not ", tensor.stride(-1));
+      check_adjacent_features(name, tensor);
       problem.aligned &= rows::is_vectorised(tensor, 16 / sizeof(Element));
     }
     return {const_cast<Type*>(tensor.data<Element>()), stride_of(tensor, -4), stride_of(tensor, -3),
@@ -137,19 +122,9 @@ class Call {
   }
 
  private:
-  static void check_shape(const char* name, Tensor tensor, jitops::Shape expected) {
-    JITOPS_CHECK(tensor.shape() == expected, name, " has shape ", tensor.shape(), ", but must have ",
-                 expected);
-  }
-
   template <class Type>
   static Scores<Type> scores(Type* data, Tensor tensor) {
     return {data, stride_of(tensor, -4), stride_of(tensor, -3), stride_of(tensor, -2), stride_of(tensor, -1)};
-  }
-
-  static int count_of(const char* name, int64_t count, const char* what, int limit = kUnbounded) {
-    JITOPS_CHECK(count < limit, name, " has ", count, " ", what, ", but must have fewer than ", limit);
-    return int(count);
   }
 
   static int head_size(const char* name, Tensor tensor, int widest) {
@@ -160,26 +135,17 @@ class Call {
   }
 
   void describe_sizes() {
-    constexpr int kHeadLimit = 1 << 16;
     const Tensor q = a_.q, k = a_.k, v = a_.v;
     JITOPS_CHECK((packed_ || q.ndim() == 4) && k.ndim() == q.ndim() && v.ndim() == q.ndim(),
                  "q, k and v must all be [B, S, H, D] or all [total, H, D], but have shapes ", q.shape(),
                  ", ", k.shape(), " and ", v.shape());
-    problem.heads = count_of("q", q.size(-2), "heads", kHeadLimit);
-    problem.key_heads = count_of("k", k.size(-2), "heads", kHeadLimit);
-    JITOPS_CHECK(problem.heads && problem.key_heads && problem.heads % problem.key_heads == 0, "q's heads (",
-                 problem.heads, ") must be a positive multiple of k's (", problem.key_heads, ")");
+    count_heads(q, "k", k, problem.heads, problem.key_heads);
     problem.head_qk = head_size("q", q, kHeadQK), problem.head_v = head_size("v", v, kHeadV);
     problem.aligned = true;
   }
 
   const int32_t* offsets(const char* name, Optional<Tensor> tensor) const {
-    if (!tensor) return nullptr;
-    const int64_t size = problem.batch + 1;
-    check_shape(name, *tensor, {&size, 1});
-    rows::check_dtype<int32_t>(name, *tensor);
-    JITOPS_CHECK(tensor->is_contiguous(), name, " must be contiguous");
-    return tensor->data<int32_t>();
+    return checked_integers(name, tensor, problem.batch + 1);
   }
 
   void describe_sequences() {
@@ -202,15 +168,8 @@ class Call {
       queries.starts = a_.query_starts ? offsets("cu_seqlens_q_padded", a_.query_starts) : queries.offsets;
       keys.starts = a_.key_starts ? offsets("cu_seqlens_k_padded", a_.key_starts) : keys.offsets;
     }
-    // The kernels number their tiles in an int.
-    const int64_t tiles = tile_count(queries.rows > keys.rows ? queries : keys, problem.batch, 64);
-    JITOPS_CHECK(tiles < (1 << 30) / problem.heads, problem.batch, " sequences of ", problem.heads,
-                 " heads are too many for one call: they make 2^30 or more tiles of 64 rows");
-  }
-
-  int window_side(int64_t side) const {
-    JITOPS_CHECK(side >= -1, "each side of window_size must be -1 or more, not ", side);
-    return side < 0 || (side >= problem.queries.rows && side >= problem.keys.rows) ? kUnbounded : int(side);
+    check_tiles(tile_count(queries.rows > keys.rows ? queries : keys, problem.batch, 64), problem.batch,
+                problem.heads);
   }
 
   void describe_bias(Tensor bias) {
@@ -226,23 +185,13 @@ class Call {
     extras.bias = scores(bias.raw_data(), bias);
   }
 
-  void describe_slopes(Tensor slopes) {
-    const int64_t sizes[] = {problem.batch, problem.heads};
-    const jitops::Shape each_sequence{sizes, 2}, shared{sizes + 1, 1};
-    JITOPS_CHECK(slopes.shape() == shared || slopes.shape() == each_sequence, "alibi_slopes has shape ",
-                 slopes.shape(), ", but must have ", shared, " or ", each_sequence);
-    rows::check_dtype<float>("alibi_slopes", slopes);
-    extras.slopes = {slopes.data<float>(), stride_of(slopes, -2), 0, stride_of(slopes, -1)};
-  }
-
   void describe_extras() {
-    JITOPS_CHECK(a_.soft_cap == 0 || (a_.soft_cap > 0 && __builtin_isnormal(a_.soft_cap)),
-                 "logits_soft_cap must be 0, or positive and finite, and is ", a_.soft_cap);
+    extras.soft_cap = checked_soft_cap("logits_soft_cap", a_.soft_cap);
     JITOPS_CHECK(a_.dropout >= 0 && a_.dropout < 1, "dropout_p must be at least 0 and below 1, and is ",
                  a_.dropout);
-    extras.soft_cap = a_.soft_cap, extras.dropout = a_.dropout;
+    extras.dropout = a_.dropout;
     if (a_.bias) describe_bias(*a_.bias);
-    if (a_.slopes) describe_slopes(*a_.slopes);
+    extras.slopes = checked_slopes(a_.slopes, problem.batch, problem.heads);
     extras.sinks = checked_sinks("sink_ptr", a_.sinks, problem.heads);
     if (a_.dropout == 0) return;
     JITOPS_CHECK(a_.seed && a_.seed->numel() == 1, "dropout needs a dropout_seed of one element");

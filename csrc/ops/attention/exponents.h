@@ -33,12 +33,20 @@ JITOPS_DEVICE float rounded_product(float a, float b) {
 #endif
 }
 
+// The weight of a score, where one that is no lower has a weight of 1. Under a tiny unit, scores whose
+// difference overflows may still have like weights.
+JITOPS_DEVICE float weight_beside(float score, float higher, float unit) {
+  return jitops::approximate_exp2((score / 2 - higher / 2) * (2 * unit * kLog2E));
+}
+
 // In the forward, the score that has a weight of 1 in a row that arrives a step at a time.
 class Peak {
  public:
   // Finite, so that a row of -inf has weights of 0.
   JITOPS_DEVICE Peak() : score_(-__FLT_MAX__) {}
   JITOPS_DEVICE explicit Peak(float highest) : score_(fmaxf(highest, -__FLT_MAX__)) {}
+
+  JITOPS_DEVICE float score() const { return score_; }
 
   // Of use unless it is huge. The next two always are: scores lose the one, and then take the other.
   JITOPS_DEVICE float offset(float unit) const { return score_ * (unit * -kLog2E); }
@@ -63,8 +71,7 @@ class Peak {
   JITOPS_DEVICE float follow(float highest, float unit) {
     const float old = score_;
     if (is_unsettled(highest, unit)) score_ = fmaxf(old, highest);
-    // Under a tiny unit, scores whose difference overflows may still have like weights.
-    return jitops::approximate_exp2((old / 2 - score_ / 2) * (2 * unit * kLog2E));
+    return weight_beside(old, score_, unit);
   }
 
   // Where one key dominates, this is exactly the rounded_product() of its score and the unit.

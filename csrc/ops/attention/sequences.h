@@ -51,6 +51,22 @@ JITOPS_DEVICE int sequence_of_tile(const Sequences& sequences, int batch, int ti
   return low;
 }
 
+struct Ranked {
+  int column, rank;
+};
+
+// Orders a grid of tiles, whose columns are heads and whose work grows with their rank. Columns go one
+// section after another, so that those in progress stay in L2. Within a section the heaviest tiles go first,
+// so that blocks end together. `place` counts from the end, which leaves a whole section for last.
+JITOPS_DEVICE Ranked rank_in_sections(uint32_t place, uint32_t ranks, uint32_t columns,
+                                      uint32_t section_tiles) {
+  const uint32_t section = (section_tiles + ranks - 1) / ranks;
+  const uint32_t first = place / (section * ranks) * section;
+  const uint32_t width = section < columns - first ? section : columns - first,
+                 within = place - first * ranks;
+  return {int(first + within % width), int(within / width)};
+}
+
 // From `begin` up to but not including `end`. Empty unless begin < end.
 struct Range {
   int begin, end;

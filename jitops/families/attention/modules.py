@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 
 from jitops.base.paths import CSRC
 from jitops.loader.module import Module
@@ -8,6 +9,8 @@ DTYPES = ("bfloat16", "float16")
 HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 
 _MODULE_NAMES = {"forward": "attention", "backward": "attention_bwd"}
+# Pairing floats for packed instructions makes clang copy MFMA's sums to other registers and back.
+_FLAGS = {"hip": ["-fno-slp-vectorize"]}
 
 
 def padded_sizes(head_qk: int, head_v: int) -> tuple[int, int]:
@@ -33,8 +36,7 @@ def _module(
         _MODULE_NAMES[direction],
         sources=[f"{shared}/{direction}.cpp", f"{shared}/{kind}/launch_{direction}.cpp"],
         code_objects=[f"{shared}/padding.cu", *(f"{shared}/{kind}/{name}" for name in code_objects)],
-        # Pairing floats for packed instructions makes clang copy MFMA's sums to other registers and back.
-        flags={"hip": ["-fno-slp-vectorize"]},
+        flags=_FLAGS,
         archs=archs,
         variants=[
             {"KERNELS": kind, "DTYPE": dtype, "HEAD_QK": head_qk, "HEAD_V": head_v}
@@ -51,3 +53,51 @@ hopper_backward = _module(
 )
 portable_forward = _module("portable", "forward", ["forward.cu"])
 portable_backward = _module("portable", "backward", ["grad_queries.cu", "grad_keys.cu"])
+
+
+def _paged_module(
+    name: str,
+    kind: str,
+    sources: Sequence[str],
+    code_objects: Sequence[str],
+    head_sizes: Sequence[tuple[int, int]],
+    more_variants: Sequence[Mapping[str, object]] = ({},),
+) -> Module:
+    """Attention over a cache. Of the variants for one dtype and head size, a 16-bit cache's come first."""
+    paged = f"{CSRC}/ops/attention/paged"
+    return Module(
+        name,
+        sources=[os.path.normpath(f"{paged}/{file}") for file in (*sources, f"{kind}/launch.cpp")],
+        code_objects=[
+            os.path.normpath(f"{paged}/{file}")
+            for file in (*code_objects, "merge.cu", "copy_rows.cu", "../padding.cu")
+        ],
+        flags=_FLAGS,
+        archs=["sm_90" if kind == "hopper" else "all"],
+        variants=[
+            {"KERNELS": kind, "DTYPE": dtype, "CACHE": cache, "HEAD_QK": head_qk, "HEAD_V": head_v, **more}
+            for dtype in DTYPES
+            for cache in (dtype, "float8_e4m3fn", "float8_e4m3fnuz")
+            for head_qk, head_v in head_sizes
+            for more in more_variants
+        ],
+    )
+
+
+_PAGED_EXPORTS = ("exports.cpp", "../forward.cpp", "launch_forward.cpp")
+_LATENT_SIZES = ((576, 512),)
+hopper_paged = _paged_module(
+    "paged_attention",
+    "hopper",
+    _PAGED_EXPORTS,
+    ["hopper/prefill.cu", "portable/decode.cu"],
+    HEAD_SIZES,
+    [{"EXTRAS": False}, {"EXTRAS": True}],  # a soft cap or ALiBi
+)
+portable_paged = _paged_module(
+    "paged_attention", "portable", _PAGED_EXPORTS, ["portable/prefill.cu", "portable/decode.cu"], HEAD_SIZES
+)
+hopper_latent = _paged_module("mla", "hopper", ["latent.cpp"], ["hopper/latent.cu"], _LATENT_SIZES)
+portable_latent = _paged_module(
+    "mla", "portable", ["latent.cpp"], ["portable/wide_decode.cu", "portable/decode.cu"], _LATENT_SIZES
+)

@@ -12,7 +12,7 @@ import torch
 from jitops import devices
 from jitops.families.attention import modules
 from jitops.families.attention.modules import padded_sizes
-from jitops.loader.table import Dtype, Fact, Given, Row, Size, Table
+from jitops.loader.table import Dtype, Equals, Fact, Given, Longer, Row, Size, Table
 
 __all__ = ["BACKWARD", "FORWARD", "kinds_on", "padded_sizes", "watching"]
 
@@ -20,10 +20,20 @@ _FACTS: dict[str, Fact] = {
     "DTYPE": Dtype("q"),
     "HEAD_QK": Size("q", -1, round_up=True),
     "HEAD_V": Size("v", -1, round_up=True),
-    "extras": Given(tensors=["bias", "alibi_slopes"], numbers=["logits_soft_cap", "dropout_p"]),
+    "EXTRAS": Given(tensors=["alibi_slopes"], numbers=["logits_soft_cap"]),
+    "by_pair": Given(tensors=["bias"], numbers=["dropout_p"]),
     "deterministic": Given(numbers=["deterministic"]),
 }
-_PLAIN = {"extras": False}
+_PLAIN = {"EXTRAS": False, "by_pair": False}
+# With num_splits=1 the choice of kernels must not depend on the other sequences.
+_SPLIT_FACTS: dict[str, Fact] = {
+    "long_keys": Longer("k", "q", -3, times=8, least=128),
+    "unsplit": Equals("num_splits", 1),
+}
+_PAGED_ROWS = [
+    Row(module, {"long_keys": True, "unsplit": False, "by_pair": False}, label="paged")
+    for module in (modules.hopper_paged, modules.portable_paged)
+]
 
 
 def aiters_rows(direction: str) -> list[Row]:
@@ -41,14 +51,15 @@ def aiters_rows(direction: str) -> list[Row]:
 
 
 class _Rows(Sequence[Row]):
-    """AITER's rows and then ours. Only a process that can have an AMD GPU declares AITER's modules."""
+    """The paged rows, AITER's, and the rest. Only a process that can have an AMD GPU declares AITER's."""
 
     def __init__(self, direction: str, *ours: Row) -> None:
         self._direction, self._ours = direction, ours
 
     def _all(self) -> list[Row]:
         is_amd = torch.version.hip or devices.named("cpu").arch.startswith("gfx")  # or an emulated one
-        return [*(aiters_rows(self._direction) if is_amd else []), *self._ours]
+        paged = _PAGED_ROWS if self._direction == "forward" else []
+        return [*paged, *(aiters_rows(self._direction) if is_amd else []), *self._ours]
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self._all())
@@ -61,7 +72,9 @@ class _Rows(Sequence[Row]):
 
 
 FORWARD = Table(
-    _FACTS, _Rows("forward", Row(modules.hopper_forward, _PLAIN), Row(modules.portable_forward)), device="q"
+    _FACTS | _SPLIT_FACTS,
+    _Rows("forward", Row(modules.hopper_forward, _PLAIN), Row(modules.portable_forward)),
+    device="q",
 )
 BACKWARD = Table(
     _FACTS,

@@ -89,7 +89,7 @@ def test_the_narrowest_variant_is_taken(sizes, expected):
 def test_hopper_comes_first_where_the_table_sees_nothing_against_it(monkeypatch):
     monkeypatch.setattr(devices, "named", lambda name: devices.Device("cpu" if name == "cpu" else "sm_90"))
     both, q = [("hopper", 64, 64), ("portable", 64, 64)], torch.empty(1)
-    assert kinds_on("cuda") == ["hopper", "portable"]
+    assert kinds_on("cuda") == ["paged", "hopper", "portable"]
     for table in (FORWARD, BACKWARD):
         assert offered(table, call_of(64, 64, deterministic=True), 0) == both
         for extra in ({"bias": q}, {"slopes": q}, {"soft_cap": 1}, {"dropout": 0.1}):
@@ -102,6 +102,23 @@ def test_hopper_comes_first_where_the_table_sees_nothing_against_it(monkeypatch)
     ]
     with pytest.raises(ValueError, match="no kernels of the kind 'other'"), watching("other"):
         pass
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "options", "splits", "first"),
+    [
+        (1, 128, {}, 0, "paged"),
+        (1, 127, {}, 0, "portable"),
+        (100, 800, {"soft_cap": 1.0}, 4, "paged"),
+        (101, 800, {}, 0, "portable"),
+        (1, 800, {}, 1, "portable"),
+        (1, 800, {"dropout": 0.1}, 0, "portable"),
+    ],
+)
+def test_short_queries_over_long_keys_take_the_paged_kernels(queries, keys, options, splits, first):
+    q, k = (torch.empty(1, rows, 1, 64, dtype=torch.bfloat16) for rows in (queries, keys))
+    kind, module = candidates(FORWARD, Call(q, k, k, **options), -1, splits)[0]
+    assert (kind, module.variants[0].get("CACHE", "bfloat16")) == (first, "bfloat16")
 
 
 @pytest.mark.skipif(bool(torch.version.hip), reason="an AMD GPU needs them")

@@ -168,17 +168,19 @@ struct GlobalRows {
   int rows, columns;
 };
 
-// A warp stores what fits of its 16 rows of a fragment. Shared memory of its own turns them into whole lines.
-template <class Element, int Columns>
-JITOPS_DEVICE void store_rows(GlobalRows<Element> to, const NarrowFragment<Element, Columns>& fragment,
-                              SharedTile<Element, kWarpRows, kPanelColumns>& staging) {
+namespace detail {
+
+// line(i) is where row lane_index() / 8 + 4 * i starts. It is asked for each i in turn.
+template <class Element, int Columns, class Line>
+JITOPS_DEVICE void store_lines(Line line, int row_count, int columns,
+                               const NarrowFragment<Element, Columns>& fragment,
+                               SharedTile<Element, kWarpRows, kPanelColumns>& staging) {
   constexpr int kChunk = 8, kRowsAtOnce = 4;
   const int row = lane_index() / 8, column = lane_index() % 8 * kChunk;
-  const int rows_left = to.rows - row, columns_left = to.columns - column;
-  char* lines[kWarpRows / kRowsAtOnce] = {reinterpret_cast<char*>(to.data + row * to.stride + column)};
+  const int rows_left = row_count - row, columns_left = columns - column;
+  char* lines[kWarpRows / kRowsAtOnce];
   JITOPS_UNROLL
-  for (int i = 1; i < kWarpRows / kRowsAtOnce; ++i)
-    lines[i] = lines[i - 1] + to.stride * kRowsAtOnce * sizeof(Element);
+  for (int i = 0; i < kWarpRows / kRowsAtOnce; ++i) lines[i] = reinterpret_cast<char*>(line(i) + column);
   JITOPS_UNROLL
   for (int first = 0; first < Columns; first += kPanelColumns) {
     put_rows(staging, 0, fragment, first);
@@ -195,6 +197,26 @@ JITOPS_DEVICE void store_rows(GlobalRows<Element> to, const NarrowFragment<Eleme
           : "memory");
     __syncwarp();
   }
+}
+
+}  // namespace detail
+
+// A warp stores what fits of its 16 rows of a fragment. Shared memory of its own turns them into whole lines.
+template <class Element, int Columns>
+JITOPS_DEVICE void store_rows(GlobalRows<Element> to, const NarrowFragment<Element, Columns>& fragment,
+                              SharedTile<Element, kWarpRows, kPanelColumns>& staging) {
+  Element* next = to.data + lane_index() / 8 * to.stride;
+  auto line = [&](int i) { return i ? next += 4 * to.stride : next; };
+  detail::store_lines(line, to.rows, to.columns, fragment, staging);
+}
+
+// The same for rows that lie anywhere: row_at(i) gives the address of row i.
+template <class Element, int Columns, class RowAt>
+JITOPS_DEVICE void scatter_rows(RowAt row_at, int rows, int columns,
+                                const NarrowFragment<Element, Columns>& fragment,
+                                SharedTile<Element, kWarpRows, kPanelColumns>& staging) {
+  detail::store_lines([&](int i) { return row_at(lane_index() / 8 + 4 * i); }, rows, columns, fragment,
+                      staging);
 }
 
 }  // namespace jitops::sm90

@@ -38,6 +38,16 @@ JITOPS_DEVICE Chunk<Element> read_chunk(const Matrix<const Element>& from, int r
   return read_chunk<Aligned>(from.at(row, column), from.has(row, column));
 }
 
+// Rows that lie anywhere: read(row, column) gives the chunk that starts there.
+template <class Read>
+struct Gathered {
+  Read read;
+};
+template <class Read>
+JITOPS_DEVICE Gathered<Read> gathered(Read read) {
+  return {read};
+}
+
 template <bool Aligned, class Element, int Width>
 JITOPS_DEVICE void write_run(const Matrix<Element>& to, int row, int column, Packed<Element, Width> run) {
   using Unaligned = Vector<Element, Width>;

@@ -24,6 +24,14 @@ struct StagedRows {
 
   static JITOPS_DEVICE StagedRows at_offset(int offset) { return {shared_at<Staged<Element>>(offset)}; }
   JITOPS_DEVICE Staged<Element>* at(int row, int column) const { return data + row * kStride + column; }
+
+  // One thread stores eight elements.
+  JITOPS_DEVICE void put(int row, int column, Chunk<Element> chunk) const {
+    if constexpr (sizeof(Staged<Element>) == sizeof(Element))
+      store(at(row, column), chunk);
+    else
+      store(at(row, column), from_float<float>(to_float(chunk)));
+  }
 };
 
 // Shared memory that a team has to itself, for Rows x Width elements on their way in or out. The rooms of a

@@ -1,41 +1,72 @@
 // Attention's forward on Hopper. A block takes one tile of queries after another. One warp loads their keys
 // and values, and each consumer warpgroup attends with 64 of the queries.
-#include <jitops/sm90/multiply.h>
 #include "../padding_rows.h"
+#include "../sinks.h"
+#include "forward_consumer.h"
 #include "schedule.h"
-#include "softmax.h"
 
 namespace attention::forward {
 
-using namespace sm90;
+// See forward_consumer.h.
+struct Job {
+  static constexpr int kGroups = forward::kGroups;
 
-constexpr int kStages = kHeadQK == 64 ? 3 : 2;
-// Two warpgroups fall into step by themselves.
-constexpr bool kTakeTurns = kGroups > 2;
-constexpr int kWarps = 4 * kGroups;
-// A tile is read until the next one's first product is done, while the producer may be two further.
-constexpr int kTileSlots = 4;
+  struct Tile {
+    RowsAt queries;
+    Band band;
+    int first_query;
+    int last_key, blocks;
+    float sink;
+  };
+  struct Closed {
+    RowPair factor, lse;
+  };
 
-struct Tile {
-  RowsAt queries;
-  Band band;
-  int first_query;
-  int last_key;  // the first of the last block of keys. Blocks go from there down.
-  int blocks;    // 0 after the last tile
-  float sink;
+  const Plan& plan;
+
+  JITOPS_DEVICE void await_loads() const {}
+  JITOPS_DEVICE float unit(const Tile&) const { return plan.problem.scale; }
+
+  JITOPS_DEVICE Range plain_starts(const Tile& tile, int group) const {
+    const int query = tile.first_query + group * kWarpgroupRows;
+    return {query + kWarpgroupRows - 1 + tile.band.low,
+            min(query + tile.band.high + 1, tile.band.keys) - kBlockKeys + 1};
+  }
+
+  JITOPS_DEVICE void score(BlockScores& scores, const Tile& tile, int group, int key) const {
+    JITOPS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int query = tile.first_query + group * kWarpgroupRows + scores.row(half);
+      const Band& band = tile.band;
+      scores.keep_columns(half, query + band.low - key, min(query + band.high + 1, band.keys) - key,
+                          -INFINITY);
+    }
+  }
+
+  JITOPS_DEVICE Closed close(const OnlineSoftmax& softmax, const Tile& tile) const {
+    Closed closed;
+    JITOPS_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float sum = softmax.sum(row);
+      const RowEnd end = end_row(sum, softmax.peak(row).lse(__logf(sum), unit(tile)), tile.sink);
+      closed.factor[row] = end.factor, closed.lse[row] = end.lse;
+    }
+    return closed;
+  }
+
+  JITOPS_DEVICE void write(Fragment<kHeadV>& out, Closed closed, const Tile& tile, int warp,
+                           Staging& staging) const {
+    const RowsAt at = tile.queries.skip(warp * kWarpRows);
+    out.scale_rows(closed.factor);
+    store_rows(rows_at(plan.out, at, plan.problem.head_v), narrow<Element>(out), staging);
+    const int half = lane_index() % 4, row = lane_index() / 4 + 8 * half;
+    const GlobalRows<float> lse = rows_at(plan.lse, at);
+    if (half < 2 && row < lse.rows && plan.lse.data)
+      lse.data[row * lse.stride] = half ? closed.lse[1] : closed.lse[0];
+  }
 };
 
-struct Shared {
-  SharedTile<Element, kWarpgroupRows, kHeadQK> q[kGroups];
-  SharedTile<Element, kBlockKeys, kHeadQK> k[kStages];
-  SharedTile<Element, kBlockKeys, kHeadV> v[kStages];
-  SharedTile<Element, kWarpRows, kPanelColumns> out[kWarps];
-  Tile tiles[kTileSlots];  // each arrives with its queries
-  Pipeline<1> queries[kGroups];
-  Pipeline<kStages> keys, values;
-  Barrier landed;
-};
-static_assert(sizeof(Shared) <= kSharedBytes);
+using Shared = SharedFor<Job>;
 
 JITOPS_DEVICE void produce(const Plan& plan, Shared& shared) {
   const Problem& p = plan.problem;
@@ -94,133 +125,6 @@ JITOPS_DEVICE void produce(const Plan& plan, Shared& shared) {
   for (auto& queries : shared.queries) queries.acquire(tiles).arrive();
 }
 
-// The blocks of all tiles form one stream. Each step multiplies the queries by new keys and the last step's
-// weights by their values, and the softmax of the former runs beside the latter, across tiles too.
-class Consumer {
- public:
-  JITOPS_DEVICE Consumer(const Plan& plan, Shared& shared, int warp)
-      : plan_(plan),
-        shared_(shared),
-        warp_(warp),
-        group_(warp / 4),
-        turns_(group_),
-        softmax_(plan.problem.scale) {}
-
-  JITOPS_DEVICE void run() {
-    if (!open_tile()) return;
-    {
-      Scores scores;
-      start_scores(scores);
-      if (kTakeTurns) turns_.pass();
-      finish_scores<0>(scores);
-      softmax_.begin(scores);
-      weights_ = narrow<Element>(scores);
-      out_.clear();
-    }
-    for (;;) {
-      while (blocks_left_) {
-        Scores scores;
-        RowPair correction;
-        start_scores(scores), start_output();
-        finish_scores<1>(scores);
-        const bool moved = softmax_.extend(scores, correction);
-        finish_output(scores);
-        if (moved) out_.scale_rows(correction);
-        weights_ = narrow<Element>(scores);
-      }
-      ++tiles_;
-      if (!open_tile()) break;
-      Scores scores;
-      start_scores(scores), start_output();
-      const OnlineSoftmax::Totals totals = softmax_.totals(tile(tiles_ - 1).sink);
-      finish_scores<1>(scores);
-      softmax_.begin(scores);
-      finish_output(scores);
-      weights_ = narrow<Element>(scores);
-      write(totals);
-      out_.clear();
-    }
-    multiply_add(out_, weights_, shared_.v[shared_.values.await(step_ - 1)].view());
-    await_products(out_);
-    write(softmax_.totals(tile(tiles_ - 1).sink));
-  }
-
- private:
-  using Scores = Fragment<kBlockKeys>;
-
-  JITOPS_DEVICE const Tile& tile(uint32_t index) const { return shared_.tiles[index % kTileSlots]; }
-
-  JITOPS_DEVICE bool open_tile() {
-    shared_.queries[group_].await(tiles_);
-    const Tile& next = tile(tiles_);
-    blocks_left_ = uniform(next.blocks);
-    if (!blocks_left_) return false;
-    key_ = uniform(next.last_key);
-    const int query = next.first_query + group_ * kWarpgroupRows;
-    first_whole_ = uniform(query + kWarpgroupRows - 1 + next.band.low);
-    last_whole_ = uniform(min(query + next.band.high + 1, next.band.keys) - kBlockKeys);
-    return true;
-  }
-
-  JITOPS_DEVICE void start_scores(Scores& scores) {
-    const auto keys = shared_.k[shared_.keys.await(step_)].view();
-    if (kTakeTurns) turns_.take();
-    multiply(scores, shared_.q[group_].view(), transposed(keys));
-  }
-
-  JITOPS_DEVICE void start_output() {
-    multiply_add(out_, weights_, shared_.v[shared_.values.await(step_ - 1)].view());
-    if (kTakeTurns) turns_.pass();
-  }
-
-  template <int Running>
-  JITOPS_DEVICE void finish_scores(Scores& scores) {
-    await_products<Running>(scores);
-    shared_.keys.release(step_++);
-    if (--blocks_left_ == 0) shared_.queries[group_].release(tiles_);
-    if (key_ < first_whole_ || key_ > last_whole_) {
-      const Tile& current = tile(tiles_);
-      JITOPS_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int query = current.first_query + group_ * kWarpgroupRows + scores.row(half);
-        const Band& band = current.band;
-        scores.keep_columns(half, query + band.low - key_, min(query + band.high + 1, band.keys) - key_,
-                            -INFINITY);
-      }
-    }
-    key_ -= kBlockKeys;
-  }
-
-  JITOPS_DEVICE void finish_output(Scores& new_weights) {
-    compute_now(new_weights);
-    await_products(out_);
-    shared_.values.release(step_ - 2);
-  }
-
-  // Of the tile before the open one.
-  JITOPS_DEVICE void write(OnlineSoftmax::Totals totals) {
-    const RowsAt at = tile(tiles_ - 1).queries.skip(warp_ * kWarpRows);
-    out_.scale_rows(totals.normaliser);
-    store_rows(rows_at(plan_.out, at, plan_.problem.head_v), narrow<Element>(out_), shared_.out[warp_]);
-    const int half = lane_index() % 4, row = lane_index() / 4 + 8 * half;
-    const GlobalRows<float> lse = rows_at(plan_.lse, at);
-    if (half < 2 && row < lse.rows && plan_.lse.data)
-      lse.data[row * lse.stride] = half ? totals.lse[1] : totals.lse[0];
-    __syncwarp();  // or the compiler takes the whole loop for divergent
-  }
-
-  const Plan& plan_;
-  Shared& shared_;
-  const int warp_, group_;
-  const Turns<kGroups> turns_;
-  uint32_t step_ = 0, tiles_ = 0;
-  int blocks_left_, key_;
-  int first_whole_, last_whole_;  // blocks that start within these keys need no mask
-  OnlineSoftmax softmax_;
-  NarrowFragment<Element, kBlockKeys> weights_;
-  Fragment<kHeadV> out_;
-};
-
 // In a call too small for a counter, the producer's three idle warps do this, which saves a launch.
 JITOPS_DEVICE void fill_padding(const Plan& plan, int idle_warp) {
   const Problem& p = plan.problem;
@@ -244,10 +148,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = shared_layout<Shared>();
   if (threadIdx.x == 0) {
     prefetch_map(plan.q.map), prefetch_map(plan.k.map), prefetch_map(plan.v.map);
-    shared.landed.init(1);
-    for (auto& queries : shared.queries) queries.init(1, 4);
-    shared.keys.init(1, kWarps), shared.values.init(1, kWarps);
-    publish_shared();
+    shared.init(1, 1);
   }
   __syncthreads();
   jitops::await_previous_kernel();
@@ -260,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       fill_padding(plan, warp - 1);
   } else {
     grow_registers<kGroups == 2 ? 232 : 160>();
-    Consumer(plan, shared, warp - 4).run();
+    Consumer<Job>({plan}, shared, warp - 4).run();
   }
 }
 

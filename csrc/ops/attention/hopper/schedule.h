@@ -13,8 +13,6 @@ struct Assignment {
   int ranks;  // 0 for an index that stands for no tile
 };
 
-// Heads go one section after another, so that those in progress stay in L2. Within a section the heaviest
-// tiles go first, so that blocks end together. Counting from the end leaves a whole section for last.
 template <int TileRows>
 JITOPS_DEVICE Assignment assign(const Schedule& schedule, int index, const Sequences& tiled, int batch,
                                 int heads) {
@@ -26,11 +24,8 @@ JITOPS_DEVICE Assignment assign(const Schedule& schedule, int index, const Seque
   }
   const uint32_t ranks = (rows + TileRows - 1) / TileRows;
   if (place >= ranks * columns) return {};
-  const uint32_t section = (schedule.section_tiles + ranks - 1) / ranks;
-  const uint32_t first = place / (section * ranks) * section;
-  const uint32_t width = min(section, columns - first), within = place - first * ranks;
-  const uint32_t column = first + within % width;
-  return {int(b + column / heads), int(column % heads), int(within / width), int(ranks)};
+  const Ranked tile = rank_in_sections(place, ranks, columns, schedule.section_tiles);
+  return {int(b + uint32_t(tile.column) / heads), int(uint32_t(tile.column) % heads), tile.rank, int(ranks)};
 }
 
 // The next index that no block has had, for a whole warp.

@@ -5,7 +5,6 @@
 
 #include <jitops/sm90/tiles.h>
 #include "../exponents.h"
-#include "../sinks.h"
 #include "plan.h"
 
 namespace attention {
@@ -14,11 +13,10 @@ using RowPair = jitops::Vector<float, 2>;
 
 class OnlineSoftmax {
  public:
-  JITOPS_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {}
-
-  // Turns the first scores of new rows into weights.
+  // Turns the first scores of new rows into weights. A score of 1 stands for `scale`.
   template <int Keys>
-  JITOPS_DEVICE void begin(sm90::Fragment<Keys>& scores) {
+  JITOPS_DEVICE void begin(sm90::Fragment<Keys>& scores, float scale) {
+    scale_ = scale;
     const RowPair highest = highest_of(scores);
     JITOPS_UNROLL
     for (int row = 0; row < 2; ++row) peaks_[row] = Peak(across_row(highest[row], jitops::Max()));
@@ -43,21 +41,9 @@ class OnlineSoftmax {
     return moved;
   }
 
-  struct Totals {
-    RowPair normaliser, lse;
-  };
-
-  // A row that saw no key gets 0 and the sink.
-  JITOPS_DEVICE Totals totals(float sink) const {
-    Totals totals;
-    JITOPS_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const float sum = across_row(sum_[row], jitops::Sum());
-      const RowEnd end = end_row(sum, peaks_[row].lse(__logf(sum), scale_), sink);
-      totals.normaliser[row] = end.factor, totals.lse[row] = end.lse;
-    }
-    return totals;
-  }
+  JITOPS_DEVICE Peak peak(int row) const { return peaks_[row]; }
+  // Of the whole row's weights. All of the warp must ask.
+  JITOPS_DEVICE float sum(int row) const { return across_row(sum_[row], jitops::Sum()); }
 
  private:
   template <class Combine>

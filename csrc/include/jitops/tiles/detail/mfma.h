@@ -121,9 +121,6 @@ JITOPS_DEVICE void load_transposed(Operand (&operands)[4], StagedRows<Element, R
 
 #endif
 
-// sum_of() is its own inverse.
-JITOPS_DEVICE int weighted_column_of(int c) { return feature_of(sum_of(c)); }
-
 // These GPUs load and store 16 bytes at any address, so unaligned rows need no path of their own.
 template <class Element>
 JITOPS_DEVICE Operand read_operand(const Element* from, bool exists) {
@@ -136,11 +133,15 @@ template <class Element, int Rows, int Width, bool InRegisters = false, bool Ali
 struct Held {
   detail::Operand operands[Rows / 16][Width / 32];
 
-  JITOPS_DEVICE Held(const Matrix<const Element>& from, Room<Element, Rows, Width>) {
+  JITOPS_DEVICE Held(const Matrix<const Element>& from, Room<Element, Rows, Width> room)
+      : Held(gathered([&](int row, int column) { return read_chunk<false>(from, row, column); }), room) {}
+
+  template <class Read>
+  JITOPS_DEVICE Held(Gathered<Read> from, Room<Element, Rows, Width>) {
     repeat<Rows / 16>([&](int r) {
       repeat<Width / 32>([&](int depth) {
         const int row = row_of(r), column = 32 * depth + kChunkWidth * lane_in_row();
-        operands[r][depth] = detail::read_operand(from.at(row, column), from.has(row, column));
+        operands[r][depth] = bit_cast<detail::Operand>(from.read(row, column));
       });
     });
     // Uses them now, or each step's first product would wait for them, and so for the copies under way too.

@@ -29,7 +29,9 @@ JITOPS_DEVICE bool any_in_team(bool condition) { return __any_sync(~0u, conditio
 namespace detail {
 
 JITOPS_DEVICE int team_lane() { return threadIdx.x % kTeamSize; }
-JITOPS_DEVICE int weighted_column_of(int c) { return column_of(c); }
+inline constexpr int kAdjacentFeatures = 2;
+JITOPS_DEVICE int feature_of(int f) { return column_of(f); }
+JITOPS_DEVICE int sum_of(int f) { return f; }
 
 // 16 x 16 elements, as four 8 x 8 quarters.
 struct Operand {
@@ -162,11 +164,16 @@ class Held {
     copy.open(from);
     copy.start(staged_);
     await_copies();
-    __syncwarp();
-    if constexpr (InRegisters)
-      repeat<kDown>([&](int down) {
-        repeat<kAcross>([&](int across) { operands_[down][across] = load(down, across); });
-      });
+    take_from_room();
+  }
+
+  template <class Read>
+  JITOPS_DEVICE Held(Gathered<Read> from, Room<Element, Rows, Width> room) : staged_(detail::rows_in(room)) {
+    using Share = detail::ChunkShare<Rows, Width, kTeamSize>;
+    Chunk<Element> chunks[Share::kCount];
+    repeat<Share::kCount>([&](int i) { chunks[i] = from.read(Share::row(i), Share::column(i)); });
+    repeat<Share::kCount>([&](int i) { store(staged_.at(Share::row(i), Share::column(i)), chunks[i]); });
+    take_from_room();
   }
 
   JITOPS_DEVICE detail::Operand operand(int down, int across) const {
@@ -175,6 +182,14 @@ class Held {
 
  private:
   static constexpr int kDown = Rows / 16, kAcross = Width / 16;
+
+  JITOPS_DEVICE void take_from_room() {
+    __syncwarp();
+    if constexpr (InRegisters)
+      repeat<kDown>([&](int down) {
+        repeat<kAcross>([&](int across) { operands_[down][across] = load(down, across); });
+      });
+  }
 
   JITOPS_DEVICE detail::Operand load(int down, int across) const {
     return detail::load_downwards<false>(staged_, 16 * down, 16 * across);

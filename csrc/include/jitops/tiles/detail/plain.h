@@ -24,7 +24,9 @@ JITOPS_DEVICE bool any_in_team(bool condition) { return condition; }
 
 namespace detail {
 
-JITOPS_DEVICE int weighted_column_of(int c) { return c; }
+inline constexpr int kAdjacentFeatures = 8;
+JITOPS_DEVICE int feature_of(int f) { return f; }
+JITOPS_DEVICE int sum_of(int f) { return f; }
 
 template <class Element>
 JITOPS_DEVICE void widen_chunk(float* to, Chunk<Element> chunk) {
@@ -38,10 +40,14 @@ template <class Element, int Rows, int Width, bool InRegisters = false, bool Ali
 struct Held {
   float features[Width];
 
-  JITOPS_DEVICE Held(const Matrix<const Element>& from, Room<Element, Rows, Width>) {
+  JITOPS_DEVICE Held(const Matrix<const Element>& from, Room<Element, Rows, Width> room)
+      : Held(gathered([&](int row, int column) { return read_chunk<false>(from, row, column); }), room) {}
+
+  template <class Read>
+  JITOPS_DEVICE Held(Gathered<Read> from, Room<Element, Rows, Width>) {
     JITOPS_NO_UNROLL
     for (int column = 0; column < Width; column += kChunkWidth)
-      detail::widen_chunk(features + column, read_chunk<false>(from, 0, column));
+      detail::widen_chunk(features + column, from.read(0, column));
   }
 };
 
@@ -56,7 +62,7 @@ class RowsCopy {
     JITOPS_NO_UNROLL
     for (int i = 0; i < Share::kCount; ++i)
       cursor_.take(i, [&](const Element* from, bool exists) {
-        detail::widen_chunk(to.at(Share::row(i), Share::column(i)), read_chunk<false>(from, exists));
+        to.put(Share::row(i), Share::column(i), read_chunk<false>(from, exists));
       });
   }
 

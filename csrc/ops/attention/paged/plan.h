@@ -1,0 +1,76 @@
+// What the paged kernels and their launches agree on.
+//
+// The queries of one sequence and one key head are packed into rows: row r is query r / group of the group's
+// head r % group. A piece of work is a tile of such rows and a range of keys. Where it does not have all of
+// the tile's keys, it is one part of several, which a last kernel merges.
+#pragma once
+
+#include "params.h"
+
+namespace attention::paged {
+
+// A sequence of up to this many rows decodes: its time goes to reading keys. Any other prefills.
+inline constexpr int kDecodeRows = 32;
+inline constexpr int kMergeThreads = 256;
+// No prefill is split into parts of fewer keys.
+inline constexpr int kLeastPrefillPart = 512;
+
+// Divides numbers below 2^31 with a multiplication.
+struct Divisor {
+  int value;
+  uint32_t factor, shift;
+
+  static constexpr Divisor of(int value) {
+    uint32_t shift = 0;
+    while ((1u << shift) < uint32_t(value)) ++shift;
+    return {value, uint32_t((((uint64_t(1) << shift) - value) << 32) / value + 1), shift};
+  }
+  constexpr int quotient(uint32_t n) const { return (uint32_t(uint64_t(n) * factor >> 32) + n) >> shift; }
+};
+
+// The rows of a tile.
+struct Target {
+  int sequence, key_head;
+  int first_query;  // of the sequence, as a row of q
+  int first_row, rows;
+};
+
+// What a block tells the merge of a part that it has done.
+struct Part {
+  int count, index;  // of the tile's parts. A count of 0 means that there is nothing to merge.
+  int first_slot, base_slot, slot_stride;
+  Target target;
+
+  constexpr int slot_of(int part) const { return part ? base_slot + part * slot_stride : first_slot; }
+};
+
+// The highest score of some of a row's keys, or near it, and the sum of their weights if that one's is 1.
+struct alignas(8) Mass {
+  float peak, sum;
+};
+
+// Scratch memory with a slot for each part that one kernel may make.
+struct Parts {
+  Part* records;  // [slot]
+  Mass* masses;   // [slot, row]
+  float* sums;    // [slot, row, kHeadV], of weighted values
+  int slots;      // 0 if nothing may be split
+  int rows;
+};
+
+struct Plan {
+  Params p;
+  Divisor group, page;
+  int decode_rows;   // sequences of more rows are left to the prefill kernel
+  int tile_columns;  // of a decoding sequence's tiles, how many different blocks take
+  Parts parts;
+  uint32_t* claimed;  // counts the prefill kernel's tiles. The decode kernel, which comes first, zeroes it.
+};
+
+// The merge's grid has a row of blocks for each kernel that splits.
+struct Merge {
+  Parts parts[2];
+  int waves[2];  // for each slot
+};
+
+}  // namespace attention::paged

@@ -1,0 +1,74 @@
+// How the portable paged kernels divide their work on this arch. The host and the kernels both read it.
+//
+// A block's teams share out its rows. Where a head is too wide for one team's registers, they also share out
+// its features, in panels: each team multiplies one panel, and those with the same rows sum their dot
+// products.
+#pragma once
+
+#include <jitops/tiles/sizes.h>
+
+#include "../plan.h"
+
+namespace attention::paged::portable {
+
+using namespace jitops::tiles;
+
+struct Shape {
+  int row_teams, team_rows, panels, step;
+  int resident;  // blocks to a multiprocessor
+};
+
+inline constexpr int kLatentPanels = 3;
+
+// kNarrow is for a few rows, and kWide for many.
+#if defined(JITOPS_TILES_MMA)
+inline constexpr int kSharedKiB = JITOPS_SM == 80 || JITOPS_SM == 87   ? 163
+                                  : JITOPS_SM >= 90 && JITOPS_SM < 120 ? 227
+                                                                       : 99;
+// A step is 128 bytes for each lane, all on their way at once.
+inline constexpr int kNarrowStep = (kIsQuantised ? 32 : 16) * (kHeadQK == 64 ? 2 : 1);
+inline constexpr Shape kNarrow = kIsLatent        ? Shape{1, 16, kLatentPanels, kNarrowStep, 3}
+                                 : kHeadQK == 256 ? Shape{1, 16, 2, kNarrowStep, 4}
+                                                  : Shape{1, 16, 1, kNarrowStep, 8};
+inline constexpr Shape kWide = kIsLatent       ? Shape{2, 16, kLatentPanels, 32, 1}
+                               : kHeadQK > 128 ? Shape{4, 16, 1, kHeadQK == 256 ? 16 : 32, 2}
+                                               : Shape{4, 32, 1, kHeadQK == 64 ? 64 : 32, 2};
+#elif defined(JITOPS_TILES_MFMA)
+// They have not been timed.
+inline constexpr int kSharedKiB = JITOPS_GFX == 0x950 ? 160 : 64;
+inline constexpr Shape kNarrow = kIsLatent        ? Shape{1, 16, kLatentPanels, 32, 2}
+                                 : kHeadQK == 256 ? Shape{1, 16, 2, 32, 4}
+                                                  : Shape{1, 16, 1, 32, 8};
+inline constexpr Shape kWide =
+    kIsLatent ? Shape{4, 16, kLatentPanels, 32, 1} : Shape{4, kHeadQK > 128 ? 16 : 32, 1, 32, 2};
+#else
+inline constexpr int kSharedKiB = 48;
+inline constexpr Shape kNarrow{JITOPS_WAVE_SIZE, 1, 1, 16, 16}, kWide{JITOPS_WAVE_SIZE, 1, 1, 16, 8};
+#endif
+
+template <bool Wide>
+struct Tiling {
+  static constexpr Shape kShape = Wide ? kWide : kNarrow;
+  static constexpr int kRowTeams = kShape.row_teams, kTeamRows = kShape.team_rows, kPanels = kShape.panels;
+  static constexpr int kStep = kShape.step, kRows = kRowTeams * kTeamRows;
+  static constexpr int kPanelThreads = kRowTeams * kTeamSize, kThreads = kPanels * kPanelThreads;
+  // The last panel of latent values runs on into the rest of the key, whose sums are dropped.
+  static constexpr int kWidthQK = kHeadQK / kPanels, kWidthV = kIsLatent ? kWidthQK : kHeadV / kPanels;
+  static constexpr int kTileCost = 2, kLeastShare = 6;  // in steps
+
+  // Shared memory has the keys, the values unless they take turns with the keys, the held queries, and the
+  // dot products of each panel.
+  static constexpr bool kOneStage = kIsLatent || kRowTeams == 1;
+  static constexpr int kPanelBytes = kStagedBytes<Element, kStep, kWidthQK>;
+  static constexpr int kValuesAt = kOneStage ? 0 : kPanels * kPanelBytes;
+  static constexpr int kHeldAt = kValuesAt + kPanels * kPanelBytes;
+  static constexpr int kDotsAt = kHeldAt + kPanels * kRoomBytes<Element, kRows, kWidthQK>;
+  static constexpr int kClaimAt = kDotsAt + (kPanels > 1 ? kPanels * kRows * kStep * sizeof(float) : 0);
+  static constexpr int kSharedBytes = kClaimAt + 16;
+  static_assert(kSharedBytes <= kSharedKiB * 1024);
+
+  static constexpr int kFitting = kSharedKiB * 1024 / (kSharedBytes + (kCopiesDirectly ? 1024 : 0));
+  static constexpr int kResident = kTeamSize == 1 || kShape.resident < kFitting ? kShape.resident : kFitting;
+};
+
+}  // namespace attention::paged::portable
