@@ -133,6 +133,19 @@ def rope():
         assert_same(part, expected)
 
 
+def activations():
+    gate, up = randn(4, 32), randn(4, 32)
+    for dim in (0, 1):
+        compare(jitops.gated_activation, [gate, up], [Shard(dim)] * 2, [Shard(dim)])
+    compare(jitops.gated_activation, [gate], [Shard(0)], [Shard(0)])
+    compare(jitops.gated_activation, [gate], [Shard(1)], [WHOLE], moves=True)
+    for function in (jitops.silu_and_mul, jitops.gelu_and_mul, jitops.gelu_tanh_and_mul):
+        function(expected := torch.empty(4, 16), gate)
+        for dim in (0, 1):
+            function(out := spread(torch.zeros(4, 16), Shard(dim)), spread(gate, Shard(dim)))
+            assert_same(out, expected)
+
+
 def qkv(key_heads, batch=(2,)):
     return [randn(*batch, 9, heads, 64, dtype=torch.bfloat16) for heads in (6, key_heads, key_heads)]
 

@@ -12,6 +12,7 @@ CASES = [
     "norms",
     "written_tensors",
     "rope",
+    "activations",
     "attention",
     "attention_options",
     "compiled",
