@@ -13,8 +13,10 @@ if TYPE_CHECKING:  # for editors alone: a family works without a line here
     from jitops import ops as ops
     from jitops.families.activation.api import *  # noqa: F403
     from jitops.families.attention.api import *  # noqa: F403
+    from jitops.families.attention.mha import *  # noqa: F403
     from jitops.families.attention.paged.latent_plans import *  # noqa: F403
     from jitops.families.attention.paged.unified import *  # noqa: F403
+    from jitops.families.attention.sdpa import *  # noqa: F403
     from jitops.families.gdr.api import *  # noqa: F403
     from jitops.families.kv_cache.api import *  # noqa: F403
     from jitops.families.kv_cache.merge import *  # noqa: F403
@@ -45,8 +47,17 @@ __all__ = [
 # First, since a checkout may have a folder of stale bytecode where a package was.
 sys.meta_path.insert(0, moved.Finder())
 
-_SUBPACKAGES = ("devices", "families", "mla", "ops")
+_SUBPACKAGES = ("devices", "families", "flash_attn", "mla", "ops")
 _HOMES = {"op": "jitops.pytorch.op", "HostTensor": "jitops.pytorch.kinds"}
+
+
+def _offer_attention_to_torch() -> None:
+    """Lists "jitops" among the flash attentions that a user can activate, if torch is imported."""
+    if register := getattr(sys.modules.get("torch.nn.attention"), "register_flash_attention_impl", None):
+        register("jitops", register_fn=lambda: import_module("jitops.families.attention.aten").Installation())
+
+
+_offer_attention_to_torch()
 
 
 def __getattr__(name: str) -> Any:
@@ -64,6 +75,7 @@ def __getattr__(name: str) -> Any:
         if not home:
             raise AttributeError(f"module 'jitops' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(home), name)
+    _offer_attention_to_torch()
     return value
 
 

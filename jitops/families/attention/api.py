@@ -1,6 +1,5 @@
 """Fused attention with AITER's signatures, and its backward as a function of its own."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -8,13 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from jitops.base import torch_private
 from jitops.families.arguments import check_integer, given
 from jitops.families.attention import inputs
 from jitops.families.attention.backward import gradients
 from jitops.families.attention.call import Call, for_ops, new_lse
 from jitops.families.attention.forward import attention, attention_into, attention_with_lse
-from jitops.families.attention.inputs import NO_WINDOW, WIDEST_WINDOW, usual
+from jitops.families.attention.inputs import NO_WINDOW, usual
 from jitops.families.attention.released import attention_backward, attention_forward, attention_forward_out  # noqa: F401
 
 __all__ = ["flash_attn_backward", "flash_attn_func", "flash_attn_varlen_backward", "flash_attn_varlen_func"]
@@ -24,7 +22,6 @@ Window = Sequence[int] | Tensor
 QKV = tuple[Tensor, Tensor, Tensor]
 Offsets = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
-_assert_in_graph = torch_private.graph_assertion()
 _NUMBERS = (float, int, torch.SymFloat, numbers.Real)
 
 
@@ -47,6 +44,8 @@ def flash_attn_func(
     sink_ptr: Tensor | None = None,
     num_splits: int = 0,
     *,
+    logits_soft_cap: float = 0.0,
+    out: Tensor | None = None,
     causal_align: Alignment = "bottom_right",
     dropout_seed: Tensor | None = None,
 ) -> Any:
@@ -55,12 +54,12 @@ def flash_attn_func(
     Returns the [B, Sq, H, Dv] output, or with return_lse a tuple of that and the float32 [B, H, Sq] LSE.
     cu_seqlens_q and cu_seqlens_kv are running totals of the lengths in use: later rows are padding.
     """
-    _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, num_splits)
+    _check_hints(how_v3_bf16_cvt, num_splits)
     if sink_ptr is not None:
         sink_ptr = inputs.sinks(sink_ptr)
     scoring = usual(q, k, v, 4, softmax_scale, causal, window_size, causal_align)
     # The usual call is spelled out, here and below, since a helper would add a twentieth to its time.
-    if scoring and bias is None and dropout_p == 0:
+    if scoring and bias is None and out is None and dropout_p == logits_soft_cap == return_attn_probs == 0:
         scale, left, right, top_left = scoring
         records = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
         results = (attention_with_lse if records or return_lse else attention)(
@@ -74,15 +73,15 @@ def flash_attn_func(
         (cu_seqlens_q, cu_seqlens_kv, None, None),
         _batch_bias(bias),
         alibi_slopes,
-        _seed(q, dropout_p, dropout_seed),
+        inputs.seed(q, dropout_p, dropout_seed),
         softmax_scale,
-        _mask(causal, window_size, causal_align),
-        0.0,
+        inputs.mask(causal, window_size, causal_align),
+        logits_soft_cap,
         dropout_p,
         deterministic,
     )
-    out, lse = _forward(call, sink_ptr, num_splits, q, v, None)
-    return (out, lse) if return_lse else out
+    results = _forward(call, sink_ptr, num_splits, q, v, out)
+    return _returned(*results, return_lse, _dropout_bytes(call, k.shape[1]) if return_attn_probs else None)
 
 
 def flash_attn_varlen_func(
@@ -122,11 +121,11 @@ def flash_attn_varlen_func(
     """
     if block_table is not None:
         raise NotImplementedError("attention has no paged KV cache: block_table must be None")
-    _refuse_unimplemented(return_attn_probs, how_v3_bf16_cvt, num_splits)
+    _check_hints(how_v3_bf16_cvt, num_splits)
     if sink_ptr is not None:
         sink_ptr = inputs.sinks(sink_ptr)
     scoring = usual(q, k, v, 3, softmax_scale, causal, window_size, causal_align)
-    if scoring and bias is None and out is None and dropout_p == logits_soft_cap == 0:
+    if scoring and bias is None and out is None and dropout_p == logits_soft_cap == return_attn_probs == 0:
         scale, left, right, top_left = scoring
         records = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
         results = (attention_with_lse if records or return_lse else attention)(
@@ -142,15 +141,15 @@ def flash_attn_varlen_func(
         offsets,
         _packed_bias(bias, q, offsets, max_seqlen_q, max_seqlen_k)[0],
         alibi_slopes,
-        _seed(q, dropout_p, dropout_seed),
+        inputs.seed(q, dropout_p, dropout_seed),
         softmax_scale,
-        _mask(causal, window_size, causal_align),
+        inputs.mask(causal, window_size, causal_align),
         logits_soft_cap,
         dropout_p,
         deterministic,
     )
-    out, lse = _forward(call, sink_ptr, num_splits, q, v, out)
-    return (out, lse) if return_lse else out
+    results = _forward(call, sink_ptr, num_splits, q, v, out)
+    return _returned(*results, return_lse, _dropout_bytes(call, max_seqlen_k) if return_attn_probs else None)
 
 
 def flash_attn_backward(
@@ -169,6 +168,7 @@ def flash_attn_backward(
     dlse: Tensor | None = None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
+    logits_soft_cap: float = 0.0,
     causal: bool = False,
     window_size: Window = NO_WINDOW,
     bias: Tensor | None = None,
@@ -192,8 +192,8 @@ def flash_attn_backward(
         alibi_slopes,
         dropout_seed,
         softmax_scale,
-        _mask(causal, window_size, causal_align),
-        0.0,
+        inputs.mask(causal, window_size, causal_align),
+        logits_soft_cap,
         dropout_p,
         deterministic,
     )
@@ -245,7 +245,7 @@ def flash_attn_varlen_backward(
         alibi_slopes,
         dropout_seed,
         softmax_scale,
-        _mask(causal, window_size, causal_align),
+        inputs.mask(causal, window_size, causal_align),
         logits_soft_cap,
         dropout_p,
         deterministic,
@@ -255,55 +255,25 @@ def flash_attn_varlen_backward(
     )
 
 
-def _refuse_unimplemented(probabilities: bool, rounding: int, splits: int) -> None:
-    if probabilities:
-        raise NotImplementedError(
-            "attention does not return its probabilities: return_attn_probs must be False"
-        )
-    if rounding == 2:
-        raise NotImplementedError("attention does not round toward zero: how_v3_bf16_cvt must be 0 or 1")
-    if rounding not in (0, 1):
-        raise ValueError(f"how_v3_bf16_cvt must be 0 or 1, not {rounding!r}")
+def _dropout_bytes(call: Call, longest_k: int) -> Tensor:
+    from jitops.families.attention import probabilities
+
+    return probabilities.dropout_bytes(call, longest_k)
+
+
+def _returned(out: Tensor, lse: Tensor, return_lse: bool, dropped: Tensor | None) -> Any:
+    if dropped is None:
+        return (out, lse) if return_lse else out
+    return (out, lse, dropped) if return_lse else (out, dropped)
+
+
+def _check_hints(rounding: int, splits: int) -> None:
+    if rounding not in (0, 1, 2):
+        raise ValueError(f"how_v3_bf16_cvt must be 0, 1 or 2, not {rounding!r}")
     if type(splits) is not int:
         check_integer("num_splits", splits)
     if splits < 0:
         raise ValueError(f"num_splits must be 0 or more, not {splits}")
-
-
-def _window_integers(window: Any) -> Sequence[int]:
-    sizes = window if isinstance(window, (tuple, list)) or not hasattr(window, "tolist") else window.tolist()
-    if not isinstance(sizes, (tuple, list)) or len(sizes) not in (2, 3):
-        raise ValueError(f"window_size must be (left, right) or (left, right, 0), not {window!r}")
-    for size in sizes:
-        if not isinstance(size, int):
-            return [_window_integer(size, window) for size in sizes]
-    return sizes
-
-
-def _window_integer(size: Any, window: Any) -> Any:
-    if not isinstance(size, (int, torch.SymInt)) and hasattr(size, "item") and math.prod(size.shape) == 1:
-        size = size.item()
-    if not isinstance(size, (int, torch.SymInt, numbers.Integral)):
-        raise TypeError(f"window_size must hold integers, not {window!r}")
-    return size
-
-
-def _mask(causal: bool, window_size: Window, alignment: str) -> tuple[int, int, bool]:
-    window = _window_integers(window_size)
-    if len(window) == 3 and not isinstance(window_size[2], int) and torch.compiler.is_compiling():
-        _assert_in_graph(window[2] <= 0)  # a graph cannot branch on it, but can assert it
-    if len(window) == 3 and window[2] > 0:
-        raise NotImplementedError("a window keeps no first keys: the third element of window_size must be 0")
-    if alignment not in ("bottom_right", "top_left"):
-        raise ValueError(f"causal_align must be 'bottom_right' or 'top_left', not {alignment!r}")
-    right = 0 if causal else min(window[1], WIDEST_WINDOW)
-    return min(window[0], WIDEST_WINDOW), right, alignment == "top_left"
-
-
-def _seed(q: Tensor, dropout_p: float, seed: Tensor | None) -> Tensor | None:
-    if seed is None and dropout_p:
-        return torch.randint(1 << 62, (1,), device=given("q", q).device)
-    return seed
 
 
 def _batch_bias(bias: Tensor | None) -> Tensor | None:

@@ -9,7 +9,7 @@ from jitops.base import torch_private
 from jitops.families.attention.backward import gradients
 from jitops.families.attention.call import BIAS, SINKS, SLOPES, from_ops, new_lse, new_rows
 from jitops.families.attention.table import FORWARD
-from jitops.pytorch.op import op
+from jitops.pytorch.op import Op, op
 
 _TENSOR_COUNT = SINKS + 1
 
@@ -20,7 +20,7 @@ def _reference(*arguments: Any) -> tuple[Tensor, Tensor]:
     return reference.attention_forward(*from_ops(*arguments), sinks=arguments[SINKS])
 
 
-def _in_torch(out: Tensor, lse: Tensor, *arguments: Any) -> None:
+def in_torch(out: Tensor, lse: Tensor, *arguments: Any) -> None:
     for tensor, values in zip((out, lse), _reference(*arguments), strict=True):
         tensor.copy_(values)
 
@@ -56,7 +56,7 @@ def attention(
     return new_rows(q, v.shape[-1])
 
 
-@op(FORWARD, export="forward", fallback=_in_torch)
+@op(FORWARD, export="forward", fallback=in_torch)
 def attention_with_lse(
     q: Tensor,
     k: Tensor,
@@ -82,7 +82,7 @@ def attention_with_lse(
     return new_rows(q, v.shape[-1]), new_lse(q)
 
 
-@op(FORWARD, export="forward", mutates=("out", "softmax_lse"), fallback=_in_torch)
+@op(FORWARD, export="forward", mutates=("out", "softmax_lse"), fallback=in_torch)
 def attention_into(
     out: Tensor,
     softmax_lse: Tensor,
@@ -140,5 +140,9 @@ def _backward(
     return tuple(found)
 
 
-attention.register_autograd(_backward, setup_context=_save_for_backward)
-attention_with_lse.register_autograd(_backward, setup_context=_save_for_backward)
+def make_differentiable(forward: Op[..., Any]) -> None:
+    forward.register_autograd(_backward, setup_context=_save_for_backward)
+
+
+make_differentiable(attention)
+make_differentiable(attention_with_lse)

@@ -15,7 +15,9 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ x >> 16
 
 
-def keeps(seed: Tensor, chance: float, batch: int, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
+def keeps(
+    seed: Tensor, chance: float, batch: int | Tensor, heads: int, queries: Tensor, keys: Tensor
+) -> Tensor:
     """Whether each [head, query, key] of a sequence stays, for vectors of positions within it."""
     seed, head = seed.reshape(()), torch.arange(heads, device=seed.device)[:, None, None]
     low = _mix(_mix((seed & _WORD) + _ODD) + batch)

@@ -494,8 +494,6 @@ def bad_calls(device):
         {
             "block_table": lambda: packed(block_table=offsets),
             "third element of window_size": lambda: attend(window_size=(4, 0, 2)),
-            "return_attn_probs": lambda: packed(return_attn_probs=True),
-            "toward zero": lambda: attend(how_v3_bf16_cvt=2),
             "no gradient for alibi_slopes": lambda: (
                 attend(alibi_slopes=floats.clone().requires_grad_()).sum().backward()
             ),
