@@ -9,6 +9,7 @@ from torch import Tensor
 from jitops.families.arguments import given
 from jitops.families.attention import api, inputs
 from jitops.families.attention.api import Window
+from jitops.families.attention.paged.kvcache import flash_attn_with_kvcache
 
 __all__ = [
     "flash_attn_func",
@@ -17,6 +18,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
 ]
 __version__ = "2.8.4"  # of the package whose interface this is, since programs choose their arguments by it
 

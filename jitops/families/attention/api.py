@@ -118,12 +118,20 @@ def flash_attn_varlen_func(
 
     Returns the [total_q, H, Dv] output, or with return_lse a tuple of that and the float32 [H, total_q] LSE.
     cu_seqlens_* are running totals of the lengths. The padded ones, if given, say where each sequence starts.
+    With block_table, k and v are [blocks, page, Hk, D].
     """
-    if block_table is not None:
-        raise NotImplementedError("attention has no paged KV cache: block_table must be None")
     _check_hints(how_v3_bf16_cvt, num_splits)
     if sink_ptr is not None:
         sink_ptr = inputs.sinks(sink_ptr)
+    if block_table is not None:
+        out, lse = _paged(
+            q, k, v, sink_ptr, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table,
+            softmax_scale=softmax_scale, mask=inputs.mask(causal, window_size, causal_align),
+            logits_soft_cap=logits_soft_cap, alibi_slopes=alibi_slopes, num_splits=num_splits, out=out,
+            return_lse=return_lse, dropout_p=dropout_p, bias=bias, cu_seqlens_q_padded=cu_seqlens_q_padded,
+            cu_seqlens_k_padded=cu_seqlens_k_padded,
+        )  # fmt: skip
+        return _returned(out, lse, return_lse, q.new_empty(0) if return_attn_probs else None)
     scoring = usual(q, k, v, 3, softmax_scale, causal, window_size, causal_align)
     if scoring and bias is None and out is None and dropout_p == logits_soft_cap == return_attn_probs == 0:
         scale, left, right, top_left = scoring
@@ -253,6 +261,33 @@ def flash_attn_varlen_backward(
     return _backward(
         call, (q, k, v), out, softmax_lse, dout, dlse, (dq, dk, dv), dbias, bias, bias_rows, dsink, sink_ptr
     )
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Passes on a result, and refuses the gradient that its inputs ask for only if a backward comes."""
+
+    @staticmethod
+    def forward(context: Any, result: Tensor, *_: Tensor) -> Tensor:
+        return result.view_as(result)
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> None:
+        raise NotImplementedError("attention with a block_table has no gradient")
+
+
+def _paged(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *others: Any, **options: Any) -> Any:
+    from jitops.families.attention.paged.varlen import paged_varlen
+
+    wanting = [x for x in (q, k, v, sinks) if isinstance(x, Tensor) and x.requires_grad]
+    if (
+        wanting and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    ):  # as in flash-attention's tests
+        with torch.no_grad():
+            results = _paged(q, k, v, sinks, *others, **options)
+        refusing: Any = _WithoutGradient.apply
+        return [None if x is None else refusing(x, *wanting) for x in results]
+    results = paged_varlen(q, k, v, *others, sink_ptr=sinks, **options)
+    return results if options["return_lse"] else (results, None)
 
 
 def _dropout_bytes(call: Call, longest_k: int) -> Tensor:

@@ -492,7 +492,6 @@ def bad_calls(device):
     yield (
         NotImplementedError,
         {
-            "block_table": lambda: packed(block_table=offsets),
             "third element of window_size": lambda: attend(window_size=(4, 0, 2)),
             "no gradient for alibi_slopes": lambda: (
                 attend(alibi_slopes=floats.clone().requires_grad_()).sum().backward()

@@ -1,6 +1,5 @@
 """scaled_dot_product_attention, and these kernels as torch's flash attention, against float64."""
 
-import contextlib
 import random
 
 import pytest
@@ -9,10 +8,11 @@ from torch.nn import attention as torch_attention
 from torch.nn.functional import scaled_dot_product_attention as torchs
 
 import jitops
-from jitops.families.attention import aten, sdpa
+from jitops.families.attention import sdpa
 from jitops.families.attention.table import watching
 
 from support.attention import offsets_of
+from support.torch_flash import as_torchs_flash_attention, has_registry
 
 BF16, FP16 = torch.bfloat16, torch.float16
 ours = jitops.scaled_dot_product_attention
@@ -141,23 +141,6 @@ def test_compiled(device, dynamic):
     q, k = tensors(device, (2, 4, 20, 16), (2, 2, 30, 16))
     check(compiled, q, k, k.clone(), torch.rand(20, 30, device=device) > 0.3, enable_gqa=True)
     assert compiled(q.float(), q.float(), q.float()).dtype == torch.float32
-
-
-has_registry = pytest.mark.skipif(
-    not hasattr(torch_attention, "restore_flash_attention_impl"), reason="this torch has no such registry"
-)
-
-
-@contextlib.contextmanager
-def as_torchs_flash_attention(device):
-    if device == "cpu":  # where torch has no kernels of these ops
-        installation = aten.Installation("CPU")
-    else:
-        torch_attention.activate_flash_attention_impl("jitops")
-    try:
-        yield
-    finally:
-        installation.remove() if device == "cpu" else torch_attention.restore_flash_attention_impl()
 
 
 @has_registry

@@ -11,6 +11,7 @@ import jitops.flash_attn as flash_attn
 
 from support.attention import Case, Problem, laid_out
 from support.numerics import normal
+from support.torch_flash import as_torchs_flash_attention, has_registry
 
 OPTIONS = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
@@ -166,3 +167,40 @@ def test_mha_fwd_of_fp8(device):
     problem.verify({"out": out})
     with pytest.raises(NotImplementedError, match="sink_size must be 0"):
         jitops.mha_fwd(*codes, 0.0, 0.125, True, 4, 0, 2, False, False)
+
+
+def paged(problem):
+    """A packed problem's keys and values in shuffled pages of 16, and their table."""
+    table = torch.randperm(8, device=problem.device).view(2, 4)
+    caches = [x.new_full((8 * 16, *x.shape[1:]), math.nan) for x in (problem.k, problem.v)]
+    slots = (table[..., None] * 16 + torch.arange(16, device=problem.device)).flatten(1)
+    for cache, rows in zip(caches, (problem.k, problem.v), strict=True):
+        for own, keys in zip(slots, problem.keys, strict=True):
+            cache[own[: len(rows[keys])]] = rows[keys]
+    return *(cache.unflatten(0, (8, 16)) for cache in caches), table.int()
+
+
+def test_a_block_table_refuses_only_the_backward(device):
+    problem = Problem(Case([(20, 50), (1, 33)], "packed", options={"causal": True}), device)
+    k, v, table = paged(problem)
+    q = problem.q.clone().requires_grad_()
+    out, lse, _ = flash_attn.flash_attn_varlen_func(
+        q, k, v, **problem.options, return_attn_probs=True, block_table=table
+    )
+    problem.verify({"out": out.detach(), "lse": lse.detach()})
+    with pytest.raises(NotImplementedError, match="block_table has no gradient"):
+        out.sum().backward()
+
+
+@has_registry
+def test_a_block_table_of_torchs_flash_attention(device):
+    if "block_table" not in str(torch.ops.aten._flash_attention_forward.default._schema):
+        pytest.skip("this torch has no paged attention")
+    problem = Problem(Case([(20, 50), (1, 33)], "packed", options={"causal": True}), device)
+    k, v, table = paged(problem)
+    offsets, lengths = problem.options["cu_seqlens_q"], problem.options["cu_seqlens_k"].diff()
+    with as_torchs_flash_attention(device):
+        out, lse, *_ = torch.ops.aten._flash_attention_forward(
+            problem.q, k, v, offsets, None, 20, 50, 0.0, True, False, seqused_k=lengths, block_table=table
+        )
+    problem.verify({"out": out, "lse": lse})
