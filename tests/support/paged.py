@@ -10,8 +10,7 @@ import torch
 
 import jitops
 from jitops.families.attention.paged import tables
-from jitops.families.attention.paged.kvcache import flash_attn_with_kvcache
-from jitops.families.attention.paged.varlen import paged_varlen
+from jitops.flash_attn import flash_attn_with_kvcache
 from jitops.loader.library import GivenUp
 from jitops.pytorch.choosing import ByTable
 
@@ -318,13 +317,8 @@ def call(entry, arguments):
         return jitops.mla.mla_decode_fwd(**arguments)
     if entry == "unified":
         return jitops.unified_attention(**arguments), None
-    out, lse = (_varlen if entry == "varlen" else flash_attn_with_kvcache)(**arguments)
+    out, lse = (jitops.flash_attn_varlen_func if entry == "varlen" else flash_attn_with_kvcache)(**arguments)
     return out, lse.mT
-
-
-def _varlen(causal, window_size, causal_align, **arguments):
-    mask = (window_size[0], 0 if causal else window_size[1], causal_align == "top_left")
-    return paged_varlen(mask=mask, **arguments)
 
 
 def check(case, device, kind, entry=None, **given):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from jitops.families.attention.paged.kvcache import flash_attn_with_kvcache
+from jitops.flash_attn import flash_attn_with_kvcache
 from jitops.pytorch.choosing import ByTable
 
 from support.attention import NAN, each_kind, each_kind_and_the_fallback, each_kind_on_gpu, offsets_of
@@ -192,7 +192,8 @@ def test_the_positional_order_is_flash_attention_2s():
     parameters = inspect.signature(flash_attn_with_kvcache).parameters.values()
     assert " ".join(each.name for each in parameters if each.kind is not each.KEYWORD_ONLY) == (
         "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad block_table "
-        "softmax_scale causal window_size softcap rotary_interleaved alibi_slopes num_splits return_softmax_lse"
+        "softmax_scale causal window_size softcap rotary_interleaved alibi_slopes num_splits "
+        "return_softmax_lse"
     )
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.fx.experimental._config
 
 import jitops
 from jitops.pytorch.choosing import ByTable
@@ -114,7 +115,7 @@ def test_what_is_lacking_is_refused(entry, name, value):
         Problem(SMALL.for_entry(entry), "cpu").run(entry, "portable", **{name: value})
 
 
-@each_entry
+@pytest.mark.parametrize("entry", ["unified", "kvcache", "mla"])
 def test_a_gradient_is_refused(entry):
     problem = Problem(SMALL.for_entry(entry), "cpu")
     q = problem.q.clone().requires_grad_()
@@ -210,6 +211,9 @@ def test_compiled_on_views_of_one_cache(device, entry, dynamic):
         problem = Problem(Case(lengths, (14, 2), query_layout="unaligned").for_entry(entry), device)
         with (
             torch.compiler.set_stance("fail_on_recompile" if step else "default"),
+            torch.fx.experimental._config.patch(
+                use_duck_shape=False
+            ),  # or sizes that are equal by chance stay so
             running_on("portable"),
             mock.patch.object(
                 ByTable, "_run_first_willing", autospec=True, side_effect=ByTable._run_first_willing
