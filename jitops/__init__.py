@@ -24,8 +24,11 @@ if TYPE_CHECKING:  # for editors alone: a family works without a line here
     from jitops.families.proj_rope.mxfp8 import *  # noqa: F403
     from jitops.families.quant.api import *  # noqa: F403
     from jitops.families.rmsnorm.api import *  # noqa: F403
+    from jitops.families.rmsnorm.into import *  # noqa: F403
     from jitops.families.rmsnorm.quantised import *  # noqa: F403
+    from jitops.families.rmsnorm.quantised_forms import *  # noqa: F403
     from jitops.families.rope.api import *  # noqa: F403
+    from jitops.families.rope.images import *  # noqa: F403
     from jitops.loader import table as table
     from jitops.pytorch import dtypes as dtypes
     from jitops.pytorch.kinds import HostTensor as HostTensor

@@ -1,3 +1,4 @@
+import fnmatch
 import re
 import sys
 from importlib import import_module
@@ -60,3 +61,16 @@ def test_the_names_promised_to_aiters_users_exist():
     for path, names in rows:
         module = import_module(f"jitops.{path}".rstrip("."))
         assert all(hasattr(module, name) for name in re.findall(r"`(\w+)`", names)), names
+
+
+def test_the_names_that_aiters_users_are_told_are_missing_are():
+    table = (
+        (REPOSITORY / "docs/from-aiter.md")
+        .read_text()
+        .partition("## What is missing")[2]
+        .partition("|---")[2]
+    )
+    patterns = re.findall(r"`([\w.*]+)`", table)
+    assert patterns and not [name for pattern in patterns for name in fnmatch.filter(dir(jitops), pattern)]
+    for module in (name for name in patterns if "." in name):
+        assert not (REPOSITORY / "jitops" / f"{module.replace('.', '/')}.py").exists()

@@ -1,6 +1,7 @@
 """Checks for entry points that look at an argument before their op does."""
 
 import numbers
+import re
 
 import torch
 from torch import SymInt, Tensor
@@ -39,3 +40,8 @@ def width_of(name: str, tensor: Tensor) -> int:
     if given(name, tensor).ndim == 0:
         raise ValueError(f"{name} must have at least one dimension")
     return tensor.shape[-1]
+
+
+def respelled(error: Exception, **spellings: str) -> Exception:
+    """An op's complaint, with its parameters named as those of the entry point that called it."""
+    return type(error)(re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), str(error)))

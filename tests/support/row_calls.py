@@ -7,7 +7,10 @@ import numpy as np
 import torch
 
 import jitops
-from jitops.families.rope.vllm import rope_cached_thd_positions_offsets_2c_fwd_inplace
+from jitops.families.rope.vllm import (
+    rope_cached_thd_positions_2c_fwd,
+    rope_cached_thd_positions_offsets_2c_fwd_inplace,
+)
 
 from support.quantised import same_bits
 
@@ -107,6 +110,28 @@ def group_norm_quant_of_sequences(n, x, weight):
 
 
 @taking(rows)
+def other_norms(n, x, weight):
+    codes, scales, out = (
+        torch.empty_like(x, dtype=FP8),
+        x.new_empty(x.shape[0], 4, dtype=FP32),
+        torch.empty_like(x),
+    )
+    jitops.fused_qk_rmsnorm_group_quant(
+        codes, scales, x, weight, n(0.5), None, out, None, x, weight, None, None, n(64), n(True), n(True)
+    )
+    scale = x.new_ones(1, dtype=FP32)
+    return [
+        codes,
+        scales,
+        out,
+        *jitops.fused_add_rmsnorm_pad(x, weight, n(0.5), x, n(96)),
+        *jitops.fused_rms_fp8_per_tensor_static_quant(
+            x, weight, n(0.5), scale, x, weight, n(0.5), FP8, x, n(True), n(True)
+        ),
+    ]
+
+
+@taking(rows)
 def per_tensor(n, x, weight):
     codes, scale = jitops.per_tensor_quant_hip(x, None, FP8)
     return [codes, scale, jitops.per_tensor_quant_hip(x, scale * 2, FP8)[0]]
@@ -117,6 +142,9 @@ def per_token_and_group(n, x, weight):
     return [
         *jitops.per_token_quant_hip(x, None, FP8),
         *jitops.per_group_quant_hip(x, None, FP8, n(64), n(True)),
+        jitops.per_group_quant_hip(x, None, FP8, n(32), scale_type=jitops.dtypes.fp8_e8m0)[1].view(
+            torch.uint8
+        ),
     ]
 
 
@@ -129,7 +157,10 @@ def first_rows_as_groups(n, x, num_rows):
 
 @taking(rows)
 def activation(n, x, weight):
-    return list(jitops.act_mul_and_fp8_group_quant(x, "silu", n(64), FP8))
+    return [
+        *jitops.act_mul_and_fp8_group_quant(x, "silu", n(64), FP8),
+        jitops.gated_activation(x, limit=n(0.5)),
+    ]
 
 
 @taking(lambda batch: (normal(batch, 2, 2, 32), normal(batch, 1, 1, 32, dtype=FP32)))
@@ -170,7 +201,20 @@ def rope_of_vllm(n, x, table, positions):
     rotate, results = rope_cached_thd_positions_offsets_2c_fwd_inplace, []
     for style in (0, 2):
         results += rotate(x.clone(), -x, table, table, positions, None, n(style), n(True), n(False), n(False))
-    return results
+    return [
+        *results,
+        *rope_cached_thd_positions_2c_fwd(x, x, table, table, positions, n(1), n(True), n(False)),
+    ]
+
+
+@taking(lambda batch: (normal(batch, 6, 2, 32), normal(1, 6, 1, 16)))
+def rope_of_images_and_packed_heads(n, x, table):
+    return [
+        jitops.rope_2d_fwd(x, table, -table, table, table, n(2), n(3), n(0), n(False), n(False)),
+        *jitops.apply_fused_qkv_rotary_pos_emb(
+            x.transpose(0, 1), table[0, :, 0, :8], table[0, :, 0, 8:], [n(16), n(8), n(8)]
+        ),
+    ]
 
 
 def gdr_inputs(batch):

@@ -53,7 +53,7 @@ def serving(tokens: int) -> Case:
 
     contenders = {
         "jitops": lambda query, key: rope_cached_thd_positions_offsets_2c_fwd_inplace(
-            query, key, cos, sin, positions, None, 0, True, False
+            query, key, cos, sin, positions, None, 0, True, False, rounding="fp32"
         ),
         **from_flashinfer(
             "apply_rope_with_cos_sin_cache_inplace",

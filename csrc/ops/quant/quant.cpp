@@ -7,6 +7,7 @@ namespace {
 using jitops::MutTensor;
 using jitops::Optional;
 using jitops::Tensor;
+using quant::one_value;
 using DynamicKernel = jitops::Kernel<DynamicParams>;
 using PerTensorKernel = jitops::Kernel<PerTensorParams>;
 
@@ -36,14 +37,6 @@ jitops::Launch tiled(const rows::Layout::Slab& slab, jitops::Extent block, int64
   return {{grid.x * tiles, grid.y, grid.z}, block, 0, true};
 }
 
-template <class Value>
-const Value* one_value(const char* name, Optional<Tensor> tensor) {
-  if (!tensor) return nullptr;
-  rows::check_dtype<Value>(name, *tensor);
-  JITOPS_CHECK(tensor->numel() == 1, name, " must hold one value, not have shape ", tensor->shape());
-  return tensor->data<Value>();
-}
-
 // `parts` is how many times as wide the input is.
 void check_shapes(Tensor out, Tensor input, int parts) {
   JITOPS_CHECK(input.ndim() > 0, "input must have at least one dimension");
@@ -70,7 +63,7 @@ void dynamic_quant(MutTensor out, Tensor input, MutTensor scales, int64_t group_
   p.amax_ceiling = one_value<float>("scale_ub", scale_ub);
   p.row_limit = one_value<int32_t>("num_rows", num_rows);
   p.scales_per_limit = target.row_step() * num_rows_factor;
-  p.first_scale = scales.data<float>();
+  p.first_scale = static_cast<const float*>(scales.raw_data());
 
   const int64_t width = out.size(-1), vectors = width / kWidest;
   const bool vectorised = rows::is_vectorised(input, kWidest) && rows::is_vectorised(out, kWidest);

@@ -21,6 +21,8 @@ struct Target {
   rows::View<float> scales;  // a column for each group
   int64_t group;             // elements under one scale
   int log_group;             // for kernels whose groups are a power of two
+  // For e8m0 scales, the first of them. `scales` then only numbers them, as floats from this address on.
+  uint8_t* exponents;
 };
 
 }  // namespace quant

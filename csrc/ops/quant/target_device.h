@@ -20,6 +20,21 @@ JITOPS_DEVICE float scale_for(float amax, float ceiling = INFINITY) {
   return fmaxf(fminf(amax, ceiling), kSmallestAmax) / kLargestCode;
 }
 
+// An e8m0 scale is rounded up to a power of two.
+JITOPS_DEVICE float scale_for(const Target& target, float amax, float ceiling) {
+  const uint32_t fraction = target.exponents ? 0x7fffff : 0;
+  return jitops::bit_cast<float>((jitops::bit_cast<uint32_t>(scale_for(amax, ceiling)) + fraction) &
+                                 ~fraction);
+}
+
+JITOPS_DEVICE void write_scale(const Target& target, float* place, float scale) {
+  if (target.exponents)
+    target.exponents[place - reinterpret_cast<float*>(target.exponents)] =
+        jitops::bit_cast<uint32_t>(scale) >> 23;
+  else
+    *place = scale;
+}
+
 template <int Width>
 JITOPS_DEVICE Vector<float, Width> times(Vector<float, Width> values, float factor) {
   JITOPS_UNROLL
@@ -52,8 +67,8 @@ template <int Count, int Width>
 JITOPS_DEVICE void write_row(const Target& target, const rows::Row& row,
                              const rows::Share<Count, Width>& share, const Held<Count, Width>& values,
                              float ceiling = INFINITY) {
-  const float scale = scale_for(jitops::block_reduce(amax_of(share, values), jitops::Max()), ceiling);
-  if (threadIdx.x == 0 && row.width) *row.of<1>(target.scales).data = scale;
+  const float scale = scale_for(target, jitops::block_reduce(amax_of(share, values), jitops::Max()), ceiling);
+  if (threadIdx.x == 0 && row.width) write_scale(target, row.of<1>(target.scales).data, scale);
   write_codes(row.of<Width>(target.codes), share, values, scale);
 }
 
@@ -77,8 +92,9 @@ JITOPS_DEVICE void write_groups(const Target& target, const rows::Row& row,
   JITOPS_UNROLL
   for (int i = 0; i < Count; ++i) {
     if (!share.valid[i]) continue;
-    const float scale = scale_for(amax[i], ceiling);
-    if ((threadIdx.x & (lanes - 1)) == 0) *scales.at(share.column[i] >> target.log_group) = scale;
+    const float scale = scale_for(target, amax[i], ceiling);
+    if ((threadIdx.x & (lanes - 1)) == 0)
+      write_scale(target, scales.at(share.column[i] >> target.log_group), scale);
     codes.write(share.column[i], times(values[i], 1 / scale));
   }
 }
@@ -102,8 +118,8 @@ JITOPS_DEVICE void write_streamed(const Target& target, const rows::Row& row, in
     for (int64_t column = first + member; column < end; column += team)
       amax = fmaxf(amax, fabsf(value(column)));
     amax = whole ? jitops::block_reduce(amax, jitops::Max()) : jitops::wave_reduce(amax, jitops::Max(), team);
-    const float scale = scale_for(amax, ceiling), inverse = 1 / scale;
-    if (member == 0 && row.width) *row.of<1>(target.scales).at(group) = scale;
+    const float scale = scale_for(target, amax, ceiling), inverse = 1 / scale;
+    if (member == 0 && row.width) write_scale(target, row.of<1>(target.scales).at(group), scale);
     JITOPS_NO_UNROLL
     for (int64_t column = first + member; column < end; column += team)
       codes.write(column, {last(column) * inverse});

@@ -6,6 +6,14 @@
 
 namespace quant {
 
+template <class Value>
+const Value* one_value(const char* name, jitops::Optional<jitops::Tensor> tensor) {
+  if (!tensor) return nullptr;
+  rows::check_dtype<Value>(name, *tensor);
+  JITOPS_CHECK(tensor->numel() == 1, name, " must hold one value, not have shape ", tensor->shape());
+  return tensor->data<Value>();
+}
+
 class HostTarget {
  public:
   // A `group_size` of 0 means one scale for each row. `shuffled` scales are column-major, whatever their
@@ -17,7 +25,12 @@ class HostTarget {
     JITOPS_CHECK(ndim >= 1 && ndim <= kMaxDims, "input must have 1 to ", kMaxDims, " dimensions, not ", ndim);
     JITOPS_CHECK(group_size >= 0, "group_size must not be negative, and is ", group_size);
     rows::check_dtype<Code>("out", codes);
-    rows::check_dtype<float>(scales_name, scales);
+    // Bytes stand in for e8m0 on a torch that lacks it.
+    is_e8m0_ = scales.is<jitops::float8_e8m0fnu>() || scales.is<uint8_t>();
+    JITOPS_CHECK_TYPE(is_e8m0_ || scales.is<float>(), scales_name, " must be float32 or float8_e8m0fnu, not ",
+                      scales.dtype());
+    JITOPS_CHECK(!(is_e8m0_ && shuffled && group_size == 32), "shuffle_scale cannot swizzle e8m0 ",
+                 scales_name, " of groups of 32: per_group_quant_hip can");
     rows::check_writable("out", codes);
     rows::check_writable(scales_name, scales);
     rows::check_apart(scales_name, scales, "out", codes);
@@ -28,8 +41,8 @@ class HostTarget {
     const int64_t groups = rows::ceil_div(width, group_), row_count = codes.numel() / width;
     for (int i = 0; i < ndim; ++i) shape_[i] = i < ndim - 1 ? codes.size(i) : groups;
     const jitops::Shape expected{shape_, ndim};
-    view_ = {const_cast<float*>(scales.data<float>()), 0,      0,       ndim,
-             {jitops::DType::kFloat, 32, 1},           shape_, strides_};
+    view_ = {const_cast<void*>(scales.raw_data()), 0,      0,       ndim,
+             {jitops::DType::kFloat, 32, 1},       shape_, strides_};
 
     JITOPS_CHECK(scales.numel() == row_count * groups, scales_name, " must have shape ", expected, ", not ",
                  scales.shape());
@@ -51,7 +64,8 @@ class HostTarget {
   }
 
   Target in(const rows::Layout::Slab& slab) const {
-    return {slab.view<Code>(codes_slot_), slab.view<float>(scales_slot_), group_, __builtin_ctzll(group_)};
+    return {slab.view<Code>(codes_slot_), slab.view<float>(scales_slot_), group_, __builtin_ctzll(group_),
+            is_e8m0_ ? static_cast<uint8_t*>(view_.data) : nullptr};
   }
 
   bool is_per_row() const { return group_ == codes_.size(-1); }
@@ -78,6 +92,7 @@ class HostTarget {
   int64_t shape_[kMaxDims], strides_[kMaxDims];
   int64_t group_, row_step_ = 0;
   int codes_slot_, scales_slot_;
+  bool is_e8m0_;
 };
 
 }  // namespace quant

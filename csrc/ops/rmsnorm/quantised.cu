@@ -1,9 +1,15 @@
-// RMSNorm whose unrounded result is quantised, with a scale for each row or group.
+// RMSNorm whose unrounded result is quantised, with a scale for each row or group, or a given one.
 #include "../quant/target_device.h"
 #include "norm_device.h"
 #include "quantised_params.h"
 
 namespace {
+
+template <int Width>
+JITOPS_DEVICE jitops::Vector<float, Width> before_scaling(const QuantisedParams& p,
+                                                          jitops::Vector<float, Width> y) {
+  return p.rounds_first ? jitops::round_to<Element>(y) : y;
+}
 
 template <int Count, bool Add>
 JITOPS_DEVICE void held(const QuantisedParams& p) {
@@ -16,14 +22,26 @@ JITOPS_DEVICE void held(const QuantisedParams& p) {
     for (int i = 0; i < Count; ++i)
       if (norm.share.valid[i]) norm.row.template of<kWidest>(p.norm.out).write(norm.share.column[i], y[i]);
   }
-  if (p.target.group == p.norm.extent.width)
+  if (p.given_scale) {
+    JITOPS_UNROLL
+    for (int i = 0; i < Count; ++i) y[i] = before_scaling(p, y[i]);
+    quant::write_codes(norm.row.template of<kWidest>(p.target.codes), norm.share, y, *p.given_scale);
+  } else if (p.target.group == p.norm.extent.width) {
     quant::write_row(p.target, norm.row, norm.share, y);
-  else
+  } else {
     quant::write_groups(p.target, norm.row, norm.share, y);
+  }
 }
 
 JITOPS_DEVICE void streamed(const QuantisedParams& p) {
   const rmsnorm::StreamedRow<1> norm(p.norm);
+  if (p.given_scale) {
+    const float inverse = 1 / *p.given_scale;
+    return norm.for_each_column([&](int64_t column) {
+      norm.row.of<1>(p.target.codes)
+          .write(column, quant::times(before_scaling(p, norm.finish(column)), inverse));
+    });
+  }
   quant::write_streamed(
       p.target, norm.row, p.norm.extent.width, INFINITY,
       [&](int64_t column) { return norm.result(column, norm.sum(column))[0]; },

@@ -7,4 +7,6 @@
 struct QuantisedParams {
   NormParams norm;  // its `out` is optional
   quant::Target target;
+  const float* given_scale;  // or null. With it, the target has only codes.
+  bool rounds_first;         // to the rows' type, before a given scale applies
 };

@@ -39,6 +39,11 @@ void rms_norm(MutTensor out, Tensor input, Tensor weight, double epsilon, int mo
 }
 JITOPS_EXPORT(rms_norm);
 
+void rms_norm_into(MutTensor out, Tensor input, Tensor weight, double epsilon, bool gemma) {
+  run({out, input, {}, {}, weight, epsilon, gemma, 0});
+}
+JITOPS_EXPORT(rms_norm_into);
+
 void rmsnorm2d_fwd_with_add(MutTensor out, Tensor input, Tensor residual_in, MutTensor residual_out,
                             Tensor weight, double epsilon, bool gemma, int model_sensitive) {
   run({out, input, residual_in, residual_out, weight, epsilon, gemma, model_sensitive});

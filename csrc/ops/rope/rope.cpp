@@ -150,4 +150,45 @@ void rope_inplace(MutTensor x, Optional<MutTensor> maybe_y, Tensor cos, Optional
 }
 JITOPS_EXPORT(rope_inplace);
 
+// In a dense [b, height * width, h, d], a row of pixels is one step of the heads' first halves, and a batch
+// entry of their second.
+void rope_2d(MutTensor out, Tensor input, Tensor cos_h, Tensor sin_h, Tensor cos_w, Tensor sin_w,
+             int64_t height, int64_t width, int style, bool column_per_pair, bool nope_first, bool backward,
+             int /*rounding*/) {
+  check_data("input", input, kBshd);
+  const int64_t batch = input.size(0), heads = input.size(2), size = input.size(3);
+  JITOPS_CHECK(height >= 0 && width >= 0 && height <= kMaxCount && width <= kMaxCount &&
+                   height * width == input.size(1),
+               "img_height ", height, " and img_width ", width, " do not fit input of shape ", input.shape());
+  JITOPS_CHECK(size % 2 == 0 && input.is_contiguous(),
+               "input must be contiguous, with an even head size, but has shape ", input.shape());
+  describe_tables(cos_h, sin_h, column_per_pair, "cos_h", "sin_h");
+  describe_tables(cos_w, sin_w, column_per_pair, "cos_w", "sin_w");
+  JITOPS_CHECK(cos_h.size(0) >= height, "cos_h has ", cos_h.size(0), " rows, but img_height is ", height);
+  JITOPS_CHECK(cos_w.size(0) >= width, "cos_w has ", cos_w.size(0), " rows, but img_width is ", width);
+  for (int half = 0; half < 2; ++half) {
+    const int64_t shape[] = {half ? batch * height : batch, half ? width : height,
+                             half ? heads : width * heads, size / 2};
+    const int64_t strides[] = {shape[1] * shape[2] * size, shape[2] * size, size, 1};
+    JitopsTensor views[] = {*input.abi(), *out.abi()};
+    for (JitopsTensor& view : views)
+      view.data = static_cast<Element*>(view.data) + half * (size / 2), view.shape = shape,
+      view.strides = strides;
+    rotate({Tensor(&views[0]),
+            Tensor(&views[1]),
+            {},
+            {},
+            kBshd,
+            half ? cos_w : cos_h,
+            half ? sin_w : sin_h,
+            {},
+            style,
+            column_per_pair,
+            nope_first,
+            backward,
+            false});
+  }
+}
+JITOPS_EXPORT(rope_2d);
+
 }  // namespace

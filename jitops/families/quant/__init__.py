@@ -8,6 +8,7 @@ PUBLIC = {
         "dynamic_per_token_scaled_quant",
         "fp8_dtype",
         "get_hip_quant",
+        "get_triton_quant",
         "per_group_quant_hip",
         "per_tensor_quant_hip",
         "per_token_quant_hip",

@@ -1,6 +1,7 @@
 """Quantisation to int8 or fp8, with a scale for each tensor, token or group."""
 
 import enum
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from jitops.families.arguments import integer, width_of
 from jitops.families.quant import reference
 from jitops.families.quant.modules import kernels
 from jitops.loader.table import Dtype, Table
-from jitops.pytorch.dtypes import fp8_dtype
+from jitops.pytorch.dtypes import fp8_dtype, fp8_e8m0
 from jitops.pytorch.op import op
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "dynamic_per_token_scaled_quant",
     "fp8_dtype",
     "get_hip_quant",
+    "get_triton_quant",
     "per_group_quant_hip",
     "per_tensor_quant_hip",
     "per_token_quant_hip",
@@ -87,9 +89,9 @@ def group_count(width: int, group_size: int) -> int:
     return (width + group_size - 1) // group_size
 
 
-def empty_scales(input: Tensor, width: int, group_size: int) -> Tensor:
+def empty_scales(input: Tensor, width: int, group_size: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """For rows that have input's leading dimensions and that width."""
-    return input.new_empty((*input.shape[:-1], group_count(width, group_size)), dtype=torch.float32)
+    return input.new_empty((*input.shape[:-1], group_count(width, group_size)), dtype=dtype)
 
 
 def dynamic_per_token_scaled_quant(
@@ -150,6 +152,17 @@ def per_token_quant_hip(
     )
 
 
+def _swizzled(scales: Tensor) -> Tensor:
+    """Tiles of 32 rows by 8 groups, each ordered by group % 4, row % 16, group // 4 and row // 16."""
+    rows, groups = math.prod(scales.shape[:-1]), scales.shape[-1]
+    if rows % 32 or groups % 8:
+        raise ValueError(
+            "transpose_scale swizzles e8m0 scales only if x has a multiple of 32 rows and of 8 groups, "
+            f"not {rows} and {groups}"
+        )
+    return scales.view(rows // 32, 2, 16, groups // 8, 2, 4).permute(0, 3, 5, 2, 4, 1).reshape(scales.shape)
+
+
 def per_group_quant_hip(
     x: Tensor,
     scale: Tensor | None = None,
@@ -158,12 +171,28 @@ def per_group_quant_hip(
     transpose_scale: bool = False,
     num_rows: Tensor | None = None,
     num_rows_factor: int = 1,
+    scale_type: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
-    """The codes, and scales of shape [..., ceil(width / group_size)], column-major if transpose_scale."""
+    """The codes, and scales of shape [..., ceil(width / group_size)], column-major if transpose_scale.
+
+    A scale_type of float8_e8m0fnu rounds each scale up to a power of two. For groups of 32, transpose_scale
+    then swizzles them as AMD's matrix instructions load them.
+    """
     _refuse_static(scale)
-    scales = empty_scales(x, width_of("x", x), group_size)
+    swizzles = False
+    if scale_type is not torch.float32:
+        if scale_type is not fp8_e8m0:
+            raise TypeError(f"scale_type must be float32 or float8_e8m0fnu, not {scale_type}")
+        if transpose_scale and group_size == 32:
+            swizzles, transpose_scale = True, False
+    # Compilers know more of bytes than of e8m0.
+    scales = empty_scales(
+        x, width_of("x", x), group_size, torch.uint8 if scale_type is fp8_e8m0 else scale_type
+    )
     out = torch.empty_like(x, dtype=quant_dtype, memory_format=torch.contiguous_format)
     dynamic_quant(out, x, scales, group_size, transpose_scale, 0, None, num_rows, num_rows_factor)
+    if scale_type is fp8_e8m0:
+        scales = (_swizzled(scales) if swizzles else scales).view(scale_type)
     return out, scales
 
 
@@ -184,6 +213,10 @@ def get_hip_quant(qType: QuantType) -> Callable[..., tuple[Tensor, Tensor | None
     if qType not in functions:
         raise NotImplementedError(f"{qType} is not implemented")
     return functions[qType]
+
+
+# AITER's has other kernels behind the same calls.
+get_triton_quant = get_hip_quant
 
 
 def act_mul_and_fp8_group_quant(

@@ -53,7 +53,11 @@ def write_dynamic(
     rows = values.reshape(-1, width)
     amax = F.pad(_magnitudes(rows), (0, -width % group)).unflatten(1, (-1, group)).amax(-1)
     new_scales = _scale_for(amax if scale_ub is None else amax.minimum(scale_ub.view(())), out.dtype)
+    if is_e8m0 := scales.itemsize == 1:
+        new_scales = ((new_scales.view(torch.int32) + 0x7FFFFF) & ~0x7FFFFF).view(torch.float32)
     codes = _codes(rows, new_scales.repeat_interleave(group, 1)[:, :width], out.dtype)
+    if is_e8m0:
+        scales, new_scales = scales.view(torch.uint8), (new_scales.view(torch.int32) >> 23).byte()
     if row_limit is None:
         new_scales = new_scales.T if shuffled else new_scales
     else:

@@ -15,7 +15,7 @@ from jitops.pytorch.op import op
 __all__ = ["rms_norm", "rmsnorm2d_fwd", "rmsnorm2d_fwd_with_add"]
 
 
-_TABLE = Table(
+TABLE = Table(
     {"DTYPE": Dtype("input"), "WEIGHT": Dtype("weight")},
     [Row(kernels, same=("DTYPE", "WEIGHT")), mixed_kernels],
 )
@@ -29,7 +29,7 @@ def _rms_norm_in_torch(out: Tensor, input: Tensor, weight: Tensor, epsilon: floa
     out.copy_(_reference().rms_norm(input, weight, epsilon, sensitive))
 
 
-@op(_TABLE, fallback=_rms_norm_in_torch)
+@op(TABLE, fallback=_rms_norm_in_torch)
 def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int = 0) -> Tensor:
     """input * rsqrt(mean(input², last dimension) + epsilon) * weight, computed in fp32 and rounded once.
 
@@ -48,7 +48,7 @@ def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, _: Tensor, *argu
 
 
 # In the forward's library, so that under JITOPS_FALLBACK it takes the path that the forward took.
-@op(_TABLE, fallback=_backward_in_torch)
+@op(TABLE, fallback=_backward_in_torch)
 def rms_norm_backward(
     grad_out: Tensor, input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,7 +80,7 @@ rmsnorm2d_fwd = rms_norm
 
 
 @op(
-    _TABLE,
+    TABLE,
     mutates=("out", "residual_out"),
     fallback=lambda *arguments: _reference().rmsnorm2d_fwd_with_add(*arguments),
 )
@@ -102,7 +102,8 @@ def rmsnorm2d_fwd_with_add(
 
 
 def __getattr__(name: str) -> Any:
-    # AITER keeps the quantising norms here too. They register more ops, which a plain norm need not wait for.
-    if name == "norm_quant" or name in PUBLIC["quantised"]:
-        return getattr(import_module("jitops.families.rmsnorm.quantised"), name)
+    # AITER keeps its other norms here too. They register more ops, which a plain norm need not wait for.
+    for file, names in PUBLIC.items():
+        if name in names or (file, name) == ("quantised", "norm_quant"):
+            return getattr(import_module(f"jitops.families.rmsnorm.{file}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

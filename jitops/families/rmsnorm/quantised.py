@@ -19,13 +19,10 @@ __all__ = [
 ]
 
 _FACTS = {"DTYPE": Dtype("input"), "CODE": Dtype("out"), "WEIGHT": Dtype("weight")}
+TABLE = Table(_FACTS, [Row(quantising_kernels, same=("DTYPE", "WEIGHT")), mixed_quantising_kernels])
 
 
-@op(
-    Table(_FACTS, [Row(quantising_kernels, same=("DTYPE", "WEIGHT")), mixed_quantising_kernels]),
-    mutates=["out", "yscale", "unquantised", "residual_out"],
-    fallback=reference.norm_quant,
-)
+@op(TABLE, mutates=["out", "yscale", "unquantised", "residual_out"], fallback=reference.norm_quant)
 def norm_quant(
     out: Tensor,
     yscale: Tensor,
@@ -42,7 +39,7 @@ def norm_quant(
     """The op behind every entry point here."""
 
 
-def _for_kernels(weight: Tensor, input: Tensor) -> Tensor:
+def weight_for_kernels(weight: Tensor, input: Tensor) -> Tensor:
     """They take the rows' dtype or float32. Widening the rarer weights spares twelve libraries."""
     is_narrow = isinstance(weight, Tensor) and weight.dtype in (torch.bfloat16, torch.float16)
     return weight.float() if is_narrow and weight.dtype is not getattr(input, "dtype", None) else weight
@@ -66,7 +63,7 @@ def rmsnorm2d_fwd_with_dynamicquant(
         input,
         None,
         None,
-        _for_kernels(weight, input),
+        weight_for_kernels(weight, input),
         epsilon,
         use_model_sensitive_rmsnorm,
         group_size,
@@ -88,7 +85,17 @@ def rmsnorm2d_fwd_with_add_dynamicquant(
 ) -> None:
     """As rmsnorm2d_fwd_with_dynamicquant, of input + residual_in, which it also writes to residual_out."""
     options = (epsilon, use_model_sensitive_rmsnorm, group_size, shuffle_scale)
-    norm_quant(out, yscale, None, input, residual_in, residual_out, _for_kernels(weight, input), *options)
+    norm_quant(
+        out, yscale, None, input, residual_in, residual_out, weight_for_kernels(weight, input), *options
+    )
+
+
+def second_norm(inp2: Tensor | None, inp2_weight: Tensor | None, inp2_epsilon: float | None) -> Tensor | None:
+    if inp2 is None and inp2_weight is None:
+        return None
+    if inp2 is None or inp2_weight is None or inp2_epsilon is None:
+        raise ValueError("inp2 needs inp2_weight and inp2_epsilon, and inp2_weight needs inp2")
+    return rms_norm(inp2, inp2_weight, inp2_epsilon)
 
 
 def fused_rms_fp8_group_quant(
@@ -115,8 +122,7 @@ def fused_rms_fp8_group_quant(
     is_strided = transpose_scale and is_x_scale_strided
     shape = (groups, *inp1.shape[:-1]) if is_strided else (*inp1.shape[:-1], groups)
     scales = inp1.new_empty(shape, dtype=torch.float32)
-    if (inp2 is None) != (inp2_weight is None) or (inp2 is not None and inp2_epsilon is None):
-        raise ValueError("inp2 needs inp2_weight and inp2_epsilon, and inp2_weight needs inp2")
+    norm2 = second_norm(inp2, inp2_weight, inp2_epsilon)
     codes = inp1.new_empty(inp1.shape, dtype=dtype_quant or fp8_dtype(inp1.device))
     norm1 = inp1.new_empty(inp1.shape) if output_unquantized_inp1 else None
     residual = None if res1 is None else inp1.new_empty(inp1.shape)
@@ -127,7 +133,7 @@ def fused_rms_fp8_group_quant(
         inp1,
         res1,
         residual,
-        _for_kernels(inp1_weight, inp1),
+        weight_for_kernels(inp1_weight, inp1),
         inp1_epsilon,
         0,
         group_size,
@@ -135,7 +141,4 @@ def fused_rms_fp8_group_quant(
     )
     if is_strided:
         scales = scales.movedim(0, -1)
-    norm2 = None
-    if inp2 is not None and inp2_weight is not None and inp2_epsilon is not None:
-        norm2 = rms_norm(inp2, inp2_weight, inp2_epsilon)
     return (codes, scales), norm1, norm2, residual

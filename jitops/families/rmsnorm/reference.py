@@ -1,9 +1,11 @@
 """RMSNorm in plain torch."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from jitops.families.quant.reference import write_dynamic
+from jitops.families.quant.reference import static_per_tensor_quant, write_dynamic
 
 
 def _sum(input: Tensor, residual: Tensor | None, sensitive: int) -> Tensor:
@@ -41,6 +43,29 @@ def rms_norm_backward(
     return grad_input.to(input.dtype), grad_weight.to(weight.dtype).view(weight.shape)
 
 
+def _writing(
+    out: Tensor | None,
+    input: Tensor,
+    residual_in: Tensor | None,
+    residual_out: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    gemma_norm: bool,
+    sensitive: int,
+) -> Tensor:
+    """The unrounded norm. Writes whichever outputs there are."""
+    h = _sum(input, residual_in, sensitive)
+    y = _normalised(h, input.dtype, weight, epsilon, gemma_norm, sensitive)
+    for tensor, values in ((out, y), (residual_out, h)):
+        if tensor is not None:
+            tensor.copy_(values)
+    return y
+
+
+def rmsnorm(out: Tensor, input: Tensor, weight: Tensor, epsilon: float, gemma_norm: bool = False) -> None:
+    _writing(out, input, None, None, weight, epsilon, gemma_norm, 0)
+
+
 def rmsnorm2d_fwd_with_add(
     out: Tensor,
     input: Tensor,
@@ -51,9 +76,7 @@ def rmsnorm2d_fwd_with_add(
     gemma_norm: bool = False,
     use_model_sensitive_rmsnorm: int = 0,
 ) -> None:
-    h = _sum(input, residual_in, use_model_sensitive_rmsnorm)
-    out.copy_(_normalised(h, input.dtype, weight, epsilon, gemma_norm, use_model_sensitive_rmsnorm))
-    residual_out.copy_(h)
+    _writing(out, input, residual_in, residual_out, weight, epsilon, gemma_norm, use_model_sensitive_rmsnorm)
 
 
 def norm_quant(
@@ -68,10 +91,25 @@ def norm_quant(
     sensitive: int,
     group_size: int,
     shuffle_scale: bool,
+    gemma_norm: bool = False,
 ) -> None:
-    h = _sum(input, residual_in, sensitive)
-    y = _normalised(h, input.dtype, weight, epsilon, False, sensitive)
+    y = _writing(unquantised, input, residual_in, residual_out, weight, epsilon, gemma_norm, sensitive)
     write_dynamic(out, yscale, y, group_size, shuffle_scale)
-    for tensor, values in ((unquantised, y), (residual_out, h)):
-        if tensor is not None:
-            tensor.copy_(values)
+
+
+gemma_norm_quant = partial(norm_quant, gemma_norm=True)
+
+
+def static_norm_quant(
+    out: Tensor,
+    scale: Tensor,
+    unquantised: Tensor | None,
+    input: Tensor,
+    residual_in: Tensor | None,
+    residual_out: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    rounds_first: bool,
+) -> None:
+    y = _writing(unquantised, input, residual_in, residual_out, weight, epsilon, False, 0)
+    static_per_tensor_quant(out, y.to(input.dtype) if rounds_first else y, scale)

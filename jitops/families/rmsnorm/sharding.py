@@ -22,3 +22,16 @@ def norm_quant(input: Tensor, yscale: Tensor, shuffle_scale: bool, **_: Any) -> 
     if not shuffle_scale and yscale.shape[: input.ndim - 1] == input.shape[:-1]:
         for dim in range(input.ndim - 1):
             yield dict.fromkeys(("out", "yscale", "unquantised", "input", "residual_in", "residual_out"), dim)
+
+
+gemma_norm_quant = norm_quant
+
+
+def rmsnorm(input: Tensor, **_: Any) -> Iterator[Split]:
+    for dim in range(input.ndim - 1):
+        yield {"out": dim, "input": dim}
+
+
+def static_norm_quant(input: Tensor, **_: Any) -> Iterator[Split]:
+    for dim in range(input.ndim - 1):
+        yield dict.fromkeys(("out", "unquantised", "input", "residual_in", "residual_out"), dim)

@@ -1,7 +1,9 @@
 """Rotary position embeddings."""
 
 PUBLIC = {
+    "images": ("rope_2d_bwd", "rope_2d_fwd", "rope_2d_fwd_inplace"),
     "api": (
+        "apply_fused_qkv_rotary_pos_emb",
         "apply_rotary_pos_emb",
         "rope_2c_bwd",
         "rope_2c_fwd",
@@ -26,5 +28,5 @@ PUBLIC = {
         "rope_thd_bwd",
         "rope_thd_fwd",
         "rope_thd_fwd_inplace",
-    )
+    ),
 }

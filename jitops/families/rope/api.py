@@ -7,13 +7,19 @@ transpose_output: the result is stored batch-major.
 rounding: "fp32" computes in fp32, "native" as eager PyTorch in the data's dtype, and "fma" as Megatron.
 """
 
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
 from torch import Tensor
 
-from jitops.families.arguments import given
+from jitops.families.arguments import given, integer, respelled
+from jitops.families.rope import PUBLIC
 from jitops.families.rope.reference import FORMATS
 from jitops.families.rope.rotations import SBHD, THD, rope_1c, rope_2c, rotate_in_place, rounding_index
 
 __all__ = [
+    "apply_fused_qkv_rotary_pos_emb",
     "apply_rotary_pos_emb",
     "rope_2c_bwd",
     "rope_2c_fwd",
@@ -115,6 +121,65 @@ def apply_rotary_pos_emb(
     lookup = freqs, None, None, None, cu_seqlens, start_positions, FORMATS.index(tensor_format)
     flags = 1 if interleaved else 0, False, False
     return rope_1c(t, *lookup, cp_size, cp_rank, *flags, False, False, rounding_index(rounding))
+
+
+def apply_fused_qkv_rotary_pos_emb(
+    qkv: Tensor,
+    q_freqs: Tensor,
+    k_freqs: Tensor,
+    qkv_split_arg_list: Sequence[int],
+    tensor_format: str = "sbhd",
+    start_positions: Tensor | None = None,
+    interleaved: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+    *,
+    rounding: str = "fp32",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """TransformerEngine's: returns the rotated q and k, and v, each contiguous.
+
+    qkv has a group for each key head, with its queries, key and value in the widths of qkv_split_arg_list.
+    """
+    if tensor_format not in ("sbhd", "bshd") or cu_seqlens is not None:
+        raise ValueError(
+            f"tensor_format must be 'sbhd' or 'bshd', with no cu_seqlens, and is {tensor_format!r}"
+        )
+    widths = [integer("qkv_split_arg_list's items", width) for width in qkv_split_arg_list]
+    if len(widths) != 3 or min(widths) <= 0 or widths[0] % widths[1]:
+        raise ValueError(
+            f"qkv_split_arg_list must be the widths of whole query heads, a key and a value, not {widths}"
+        )
+    if given("qkv", qkv).ndim != 4 or qkv.shape[3] != sum(widths):
+        raise ValueError(
+            f"qkv must have four dimensions, the last of {sum(widths)}, but has shape {list(qkv.shape)}"
+        )
+
+    def rotated(t: Tensor, name: str, freqs: Tensor) -> Tensor:
+        try:
+            return apply_rotary_pos_emb(
+                t,
+                freqs,
+                tensor_format,
+                start_positions,
+                interleaved,
+                True,
+                None,
+                cp_size,
+                cp_rank,
+                rounding=rounding,
+            )
+        except (TypeError, ValueError) as error:
+            raise respelled(error, input="qkv", freqs=name, table=name) from None
+
+    q, k, v = qkv.split(widths, 3)
+    q = q.unflatten(3, (-1, widths[1]))
+    if tensor_format == "sbhd" and start_positions is None:
+        # With the groups as more of the batch, the queries need no copy to be evenly spaced.
+        q = rotated(q.flatten(1, 2), "q_freqs", q_freqs).view(q.shape).flatten(2, 3)
+    else:
+        q = rotated(q.flatten(2, 3), "q_freqs", q_freqs)
+    return q, rotated(k, "k_freqs", k_freqs), v.contiguous()
 
 
 def rope_fwd(
@@ -555,3 +620,10 @@ def rope_thd_fwd_inplace(
     """rope_thd_fwd, written over its input."""
     flags = rotate_style, reuse_freqs_front_part, nope_first
     _in_place(input, None, flags, rounding, freqs, cu_seqlens=given("cu_seqlens", cu_seqlens))
+
+
+def __getattr__(name: str) -> Any:
+    # AITER keeps these here too. They register another op, which a plain rotation need not wait for.
+    if name in PUBLIC["images"]:
+        return getattr(import_module("jitops.families.rope.images"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

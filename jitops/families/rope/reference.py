@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from jitops.families.rope.modules import ROUNDINGS
+
 # Numbered as in csrc/ops/rope/arguments.h.
 FORMATS = ("sbhd", "bshd", "thd")
 
@@ -117,6 +119,27 @@ def rope_cached_positions_2c_fwd_inplace(
     flags = rotate_style, reuse_freqs_front_part, nope_first
     for input in (input_x, input_y):
         input.copy_(rotate(input, cos, sin, positions, *flags, rounding=rounding))
+
+
+def rope_2d(
+    input: Tensor,
+    cos_h: Tensor,
+    sin_h: Tensor,
+    cos_w: Tensor,
+    sin_w: Tensor,
+    img_height: int,
+    img_width: int,
+    rotate_style: int,
+    reuse_freqs_front_part: bool,
+    nope_first: bool,
+    backward: bool,
+    rounding: int,
+) -> Tensor:
+    pixels = torch.arange(input.shape[1], device=input.device)
+    lookups = (cos_h, sin_h, pixels // max(img_width, 1)), (cos_w, sin_w, pixels % max(img_width, 1))
+    options = rotate_style, reuse_freqs_front_part, nope_first, backward, ROUNDINGS[rounding]
+    halves = zip(input.tensor_split(2, -1), lookups, strict=True)
+    return torch.cat([rotate(half, cos, sin, rows, *options) for half, (cos, sin, rows) in halves], -1)
 
 
 def apply_rotary_pos_emb(

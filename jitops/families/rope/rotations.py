@@ -27,7 +27,7 @@ def rounding_index(rounding: str) -> int:
     return ROUNDINGS.index(rounding)
 
 
-def _table(input: str) -> Table:
+def table_for(input: str) -> Table:
     return Table({"DTYPE": Dtype(input), "ROUNDING": Value("rounding", ROUNDINGS)}, [kernels])
 
 
@@ -48,7 +48,7 @@ def _1c_in_torch(out: Tensor, input: Tensor, table: Tensor, sin: Tensor | None, 
     )
 
 
-@op(_table("input"), fallback=_1c_in_torch)
+@op(table_for("input"), fallback=_1c_in_torch)
 def rope_1c(
     input: Tensor,
     table: Tensor,
@@ -76,7 +76,7 @@ def _2c_in_torch(out_x: Tensor, out_y: Tensor, input_x: Tensor, input_y: Tensor,
         _1c_in_torch(out, input, table, sin, positions, offsets, None, None, SBHD, 1, 0, *flags)
 
 
-@op(_table("input_x"), fallback=_2c_in_torch)
+@op(table_for("input_x"), fallback=_2c_in_torch)
 def rope_2c(
     input_x: Tensor,
     input_y: Tensor,
@@ -106,7 +106,7 @@ def _inplace_in_torch(input_x: Tensor, input_y: Tensor | None, *arguments: Any) 
             _1c_in_torch(input, input, *_as_1c_arguments(*arguments))
 
 
-@op(_table("input_x"), mutates=("input_x", "input_y"), fallback=_inplace_in_torch)
+@op(table_for("input_x"), mutates=("input_x", "input_y"), fallback=_inplace_in_torch)
 def rope_inplace(
     input_x: Tensor,
     input_y: Tensor | None,
@@ -136,6 +136,11 @@ def rotate_in_place(input_x: Tensor, input_y: Tensor | None, *arguments: Any) ->
         rope_inplace(input_x, input_y, *arguments)
 
 
+def refuse_table_gradients(are_needed: tuple[bool, ...]) -> None:
+    if any(are_needed):
+        raise NotImplementedError("RoPE has no gradient for freqs, cos or sin: detach them")
+
+
 def _register_transpose_as_backward(rotation: Op[..., Any], channels: int, lookup_tensors: int) -> None:
     """The op is linear in its first arguments, and its `backward` flag, third from the end, transposes it."""
     first_scalar = channels + lookup_tensors
@@ -145,8 +150,7 @@ def _register_transpose_as_backward(rotation: Op[..., Any], channels: int, looku
         context.scalars = arguments[first_scalar:]
 
     def differentiate(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if any(context.needs_input_grad[channels:]):
-            raise NotImplementedError("RoPE has no gradient for freqs, cos or sin: detach them")
+        refuse_table_gradients(context.needs_input_grad[channels:])
         *scalars, backward, _, rounding = context.scalars
         results = rotation(*gradients, *context.saved_tensors, *scalars, not backward, False, rounding)
         return *([results] if channels == 1 else results), *[None] * (lookup_tensors + len(context.scalars))

@@ -41,3 +41,8 @@ def rope_2c(input_x: Tensor, **others: Any) -> Iterator[Split]:
 def rope_inplace(input_x: Tensor, **others: Any) -> Iterator[Split]:
     for dim, lookup in _cuts(input_x, **others):
         yield {"input_x": dim, "input_y": dim, **lookup}
+
+
+def rope_2d(**_: Any) -> Iterator[Split]:
+    for dim in (2, 0):
+        yield {"input": dim, "return": dim}

@@ -306,21 +306,21 @@ def test_vllm_entry_on_views_of_one_projection(device, dtype, table_width, pairs
     cos, sin = normal(50, 2 * table_width, dtype=dtype, device=device).chunk(2, -1)
     positions = torch.randint(40, (8,), device=device)
     offsets, flags = torch.randint(10, (8,), device=device) if style else None, (style, True, False)
-    results = vllm_rope(query, key, cos, sin, positions, offsets, *flags)
+    results = vllm_rope(query, key, cos, sin, positions, offsets, *flags, rounding="fp32")
     assert results[0] is query and results[1] is key and torch.equal(value, original[:, 6:])
     rows = positions + offsets if style else positions
     check(qkv[:, :6], original[:, :6], cos[:, :pairs], sin[:, :pairs], rows, flags)
 
 
 @pytest.mark.parametrize("table_dtype", [BF16, torch.float32], ids=dtype_id)
-def test_vllm_bound(device, table_dtype):
+def test_vllms_entry_in_fp32(device, table_dtype):
     query, key = (normal(8, 4, 64, dtype=BF16, device=device) for _ in range(2))
     angles, positions = 100 * torch.rand(32, 32, device=device), torch.randint(32, (8,), device=device)
     cos, sin = angles.cos().to(table_dtype), angles.sin().to(table_dtype)
     c, s, (a, b) = cos[positions, None].float(), sin[positions, None].float(), query.float().chunk(2, -1)
     expected = torch.cat([a * c - b * s, b * c + a * s], -1).to(BF16)
-    vllm_rope(query, key, cos, sin, positions, None, 0, True, False)
-    assert torch.equal(query, expected)  # vLLM allows an error of 3e-3
+    vllm_rope(query, key, cos, sin, positions, None, 0, True, False, rounding="fp32")
+    assert torch.equal(query, expected)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,3 @@
+from jitops.families.quant.api import QuantType
+
+__all__ = ["QuantType"]

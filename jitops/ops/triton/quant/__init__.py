@@ -1,0 +1,5 @@
+"""AITER's newer path for its quantising kernels."""
+
+from jitops.base.lazy import submodules_of
+
+__getattr__ = submodules_of(__name__)
