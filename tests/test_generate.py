@@ -19,7 +19,7 @@ def transformers():
 
 @torch.no_grad()
 def check_logits(model, server, steps):
-    """A step has each request's new tokens, or None to finish it. Ours may err twice as much as stock bf16."""
+    """A step has each request's new tokens, or None to end it. Ours may err twice as much as stock bf16."""
     exact, histories, logits = copy.deepcopy(model).float(), [[] for _ in steps[0]], []
     for _, _, _, keys, values in server.layers:
         keys.fill_(torch.nan)
