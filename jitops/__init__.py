@@ -50,7 +50,7 @@ __all__ = [
 # First, since a checkout may have a folder of stale bytecode where a package was.
 sys.meta_path.insert(0, moved.Finder())
 
-_SUBPACKAGES = ("devices", "families", "flash_attn", "mla", "ops")
+_SUBPACKAGES = ("devices", "families", "flash_attn", "integrations", "mla", "ops")
 _HOMES = {"op": "jitops.pytorch.op", "HostTensor": "jitops.pytorch.kinds"}
 
 

@@ -4,6 +4,7 @@ import copy
 import re
 import sys
 import types
+from importlib import import_module
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 from jitops.families.attention import table as attention_table
 
 from support import REPOSITORY
+from support.models import assert_as_accurate
 
 LENGTH, PADDING = 48, 13
 
@@ -19,6 +21,7 @@ LENGTH, PADDING = 48, 13
 def models(device):
     """The stock model in float64 and in bfloat16, and the latter with the swap."""
     transformers = pytest.importorskip("transformers", minversion="5.17")
+    import_module("jitops.integrations.transformers")  # which makes masks for the name that the swap sets
     [code] = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/llama.md").read_text(), re.DOTALL)
     swap = sys.modules["llama_swap"] = types.ModuleType("llama_swap")  # torch.compile looks it up by name
     exec(code, vars(swap))
@@ -43,11 +46,6 @@ def logits_and_gradients(model, forward, tokens, mask, weights):
     names, parameters = zip(*model.named_parameters(), strict=True)
     gradients = torch.autograd.grad(logits, parameters, weights.to(logits.dtype))
     return {"logits": logits.detach(), **dict(zip(names, gradients, strict=True))}
-
-
-def assert_as_accurate(exact, stock, ours, name):
-    ours_error, stock_error = ((values.double() - exact).norm() for values in (ours, stock))
-    assert ours_error <= 2 * stock_error < 0.2 * exact.norm(), name
 
 
 @pytest.mark.parametrize("padded", [False, True])

@@ -1,73 +1,175 @@
-"""The step time of a Hugging Face Llama, stock and with the swap in docs/llama.md, eager and compiled."""
+"""A Hugging Face Llama on torch's SDPA and on jitops: a training step and generation, eager and compiled.
+
+Each row has a process, in which both models warm up and compile while the other rows' do. They are then timed
+one row at a time, the two models in turn.
+"""
 
 import argparse
 import copy
-import re
+import itertools
+import multiprocessing
+import os
 import statistics
-import sys
 import time
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
-_ROUNDS = 7
+_ROUNDS, _VOCABULARY = 7, 32000
+_SIZES = {
+    "layers": 4,
+    "width": 4096,
+    "batch": 2,
+    "length": 8192,
+    "prompts": 8,
+    "prompt_length": 2048,
+    "new_tokens": 64,
+}
+Row = tuple[str, bool, bool]  # the task, whether it is padded, and whether it is compiled
+Step = Callable[[], float]
 
 
-def _swapped(model: LlamaForCausalLM) -> LlamaForCausalLM:
-    page = (Path(__file__).parents[1] / "docs/llama.md").read_text()
-    swap = sys.modules["llama_swap"] = ModuleType("llama_swap")  # torch.compile looks it up by name
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], vars(swap))
-    return swap.use_jitops(copy.deepcopy(model))
+def _models(sizes: argparse.Namespace) -> list[Any]:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from jitops.integrations.transformers import use_jitops
+
+    config = LlamaConfig(
+        vocab_size=_VOCABULARY,
+        hidden_size=sizes.width,
+        intermediate_size=sizes.width * 7 // 2,
+        num_hidden_layers=sizes.layers,
+        num_attention_heads=sizes.width // 128,
+        num_key_value_heads=max(sizes.width // 512, 1),
+        max_position_embeddings=max(sizes.length, sizes.prompt_length + sizes.new_tokens),
+        pad_token_id=0,
+        attn_implementation="sdpa",
+    )
+    torch.manual_seed(0)
+    with torch.device(sizes.device):
+        stock = LlamaForCausalLM(config).to(torch.bfloat16)
+    # The two share their weights, since eight such pairs share a GPU.
+    ours = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
+    return [stock, use_jitops(ours, quiet=True)]
 
 
-def _step(model: LlamaForCausalLM, tokens: torch.Tensor) -> tuple[float, float]:
-    """Its milliseconds, and the loss."""
-    model.zero_grad()
+def _batch(count: int, length: int, padded: bool, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Tokens, and a mask that is padded on the right by up to a quarter."""
+    lengths = torch.linspace(length, length * 3 // 4 if padded else length, count, device=device)
+    mask = (torch.arange(length, device=device) < lengths[:, None]).long()
+    return torch.randint(1, _VOCABULARY, (count, length), device=device), mask
+
+
+def _training(models: list[Any], sizes: argparse.Namespace, padded: bool, compiled: bool) -> list[Step]:
+    tokens, mask = _batch(sizes.batch, sizes.length, padded, sizes.device)
+    inputs = {"labels": tokens.masked_fill(mask == 0, -100), "attention_mask": mask if padded else None}
+
+    def step_of(model: Any) -> Step:
+        # Layer by layer, since a stock model that is compiled whole always builds a mask, and is slower.
+        for layer in model.model.layers if compiled else ():
+            layer.compile(backend=sizes.backend)
+
+        def step() -> float:
+            loss = model(tokens, **inputs, use_cache=False).loss
+            loss.backward()
+            model.zero_grad()
+            return loss.item()  # waits for the GPU
+
+        return step
+
+    return [step_of(model.train()) for model in models]
+
+
+def _generation(models: list[Any], sizes: argparse.Namespace, padded: bool, compiled: bool) -> list[Step]:
+    from transformers import CompileConfig
+
+    tokens, mask = _batch(sizes.prompts, sizes.prompt_length, padded, sizes.device)
+    options: dict[str, Any] = {"min_new_tokens": sizes.new_tokens, "max_new_tokens": sizes.new_tokens}
+    if compiled:  # as transformers does it: each step after the first is a CUDA graph
+        config = CompileConfig(backend=sizes.backend, mode="reduce-overhead" if tokens.is_cuda else None)
+        config._compile_all_devices = True
+        options.update(cache_implementation="static", compile_config=config)
+
+    def step_of(model: Any) -> Step:
+        def step() -> float:
+            result = model.generate(
+                tokens,
+                attention_mask=mask.flip(1),
+                output_logits=True,
+                return_dict_in_generate=True,
+                **options,
+            )
+            return result.logits[0].amax(-1).mean().item()
+
+        return step
+
+    return [step_of(model.eval()) for model in models]
+
+
+def _timed(step: Step) -> tuple[float, float]:
     started = time.perf_counter()
-    loss = model(tokens, labels=tokens, use_cache=False).loss
-    loss.backward()
-    value = loss.item()  # waits for the GPU
+    value = step()
     return (time.perf_counter() - started) * 1e3, value
 
 
-def _report(mode: str, models: dict[str, LlamaForCausalLM], tokens: torch.Tensor) -> None:
-    # They take turns, and the first two rounds compile and warm up.
-    rounds = [{name: _step(model, tokens) for name, model in models.items()} for _ in range(2 + _ROUNDS)][2:]
-    stock, ours = (statistics.median(steps[name][0] for steps in rounds) for name in models)
-    losses = ", ".join(f"{loss:.4f}" for _, loss in rounds[-1].values())
-    print(f"| {mode} | {stock:.1f} ms | {ours:.1f} ms | {ours / stock:.2f}x | {losses} |", flush=True)
+def _serve(row: Row, sizes: argparse.Namespace, parent: Connection) -> None:
+    task, padded, compiled = row
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    steps = (_training if task == "Training" else _generation)(_models(sizes), sizes, padded, compiled)
+    # Eager training has little to prepare, and too much memory to do it beside the others.
+    for step in steps if compiled or task != "Training" else ():
+        step(), step()
+        torch.cuda.empty_cache()
+    parent.send("warm")
+    parent.recv()
+    rounds = [[_timed(step) for step in steps] for _ in range(1 + _ROUNDS)][1:]
+    parent.send(
+        ([statistics.median(times[i][0] for times in rounds) for i in range(2)], [x for _, x in rounds[-1]])
+    )
+
+
+def _answer(child: Connection) -> Any:
+    try:
+        return child.recv()
+    except EOFError:  # it has printed why
+        return None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"layers": 4, "width": 4096, "batch": 2, "length": 8192}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    for name, default in _SIZES.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
     parser.add_argument("--device", default="cuda")
-    arguments = parser.parse_args()
-    config = LlamaConfig(
-        vocab_size=32000,
-        hidden_size=arguments.width,
-        intermediate_size=arguments.width * 7 // 2,
-        num_hidden_layers=arguments.layers,
-        num_attention_heads=arguments.width // 128,
-        num_key_value_heads=max(arguments.width // 512, 1),
-        max_position_embeddings=arguments.length,
-        attn_implementation="sdpa",
-    )
-    torch.manual_seed(0)
-    with torch.device(arguments.device):
-        stock = LlamaForCausalLM(config).to(torch.bfloat16)
-        tokens = torch.randint(config.vocab_size, (arguments.batch, arguments.length))
-    models = {"stock": stock, "jitops": _swapped(stock)}
-    print(f"{torch.cuda.get_device_name() if tokens.is_cuda else 'CPU'}, torch {torch.__version__}\n")
-    print("| | Stock | jitops | Ratio | Losses |\n|---|---|---|---|---|")
-    _report("Eager", models, tokens)
-    for model in models.values():
-        for layer in model.model.layers:
-            layer.compile(fullgraph=True)
-    _report("Compiled", models, tokens)
+    parser.add_argument("--backend", default="inductor", help="torch.compile's")
+    parser.add_argument("--only", default="", help="the rows whose names hold this, such as 'padded, eager'")
+    sizes = parser.parse_args()
+    context = multiprocessing.get_context("spawn")
+    children = {}
+    for row in itertools.product(("Generation", "Training"), (False, True), (False, True)):
+        name = f"{row[0]}, {'padded' if row[1] else 'no padding'}, {'compiled' if row[2] else 'eager'}"
+        if sizes.only in name:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(row, sizes, theirs))
+            process.start()
+            theirs.close()
+            children[name] = process, ours
+    warm = {name: _answer(child) for name, (_, child) in children.items()}
+    print(f"{torch.cuda.get_device_name() if sizes.device == 'cuda' else 'CPU'}, torch {torch.__version__}\n")
+    print(f"| Median of {_ROUNDS} | Stock | jitops | Ratio | Losses or top logits |\n|---|---|---|---|---|")
+    for name, (process, child) in children.items():
+        if warm[name]:
+            child.send("go")
+        if warm[name] and (answer := _answer(child)):
+            (stock, jitops), values = answer
+            shown = ", ".join(f"{value:.3f}" for value in values)
+            print(
+                f"| {name} | {stock:.1f} ms | {jitops:.1f} ms | {jitops / stock:.2f} | {shown} |", flush=True
+            )
+        process.join()
+    if failed := [name for name, (process, _) in children.items() if process.exitcode]:
+        raise SystemExit(f"failed: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -312,7 +312,9 @@ def _check_hints(rounding: int, splits: int) -> None:
 
 
 def _batch_bias(bias: Tensor | None) -> Tensor | None:
-    if bias is None or given("bias", bias).ndim >= 4:
+    if bias is None or isinstance(bias, inputs.NoBias):
+        return None
+    if given("bias", bias).ndim >= 4:
         return bias
     return bias.view(*[1] * (4 - bias.ndim), *bias.shape)
 

@@ -24,6 +24,13 @@ NO_WINDOW, WIDEST_WINDOW, HEAD_LIMIT = (-1, -1, 0), 1 << 29, 1 << 16
 _assert_in_graph = torch_private.graph_assertion()
 
 
+class NoBias:
+    """A mask that the transformers integration makes, and which counts as no bias.
+
+    A program that names its own attention "jitops" got None from transformers, and passes that on as a bias.
+    """
+
+
 def usual(
     q: Tensor, k: Tensor, v: Tensor, ndim: int, scale: Any, causal: bool, window: Any, alignment: str
 ) -> tuple[float, int, int, bool] | None:

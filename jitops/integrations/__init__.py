@@ -1,0 +1,1 @@
+"""jitops in other frameworks. Each is optional, and is imported only with its integration."""

@@ -1,0 +1,47 @@
+"""jitops in a model of Hugging Face's transformers: `use_jitops(model)`.
+
+Importing this registers the name "jitops", so `attn_implementation="jitops"` works too.
+"""
+
+from typing import TypeVar
+
+from torch import nn
+
+from jitops.build import messages
+from jitops.integrations.transformers.version import transformers
+
+# isort: split
+from jitops.integrations.transformers import attention, masking, swaps
+from jitops.integrations.transformers.swaps import swaps_in
+
+__all__ = ["swaps_in", "use_jitops"]
+
+NAME = "jitops"
+Model = TypeVar("Model", bound=nn.Module)
+
+transformers.AttentionInterface.register(NAME, attention.attend)
+transformers.AttentionMaskInterface.register(NAME, masking.describe)
+
+
+def use_jitops(model: Model, *, quiet: bool = False) -> Model:
+    """Puts jitops' attention in the model, and its norm, RoPE and activation where the formulas match.
+
+    It changes the model in place and returns it. Unless `quiet`, it prints what swaps_in(model) then gives.
+    """
+    parts = list(model.modules()) if isinstance(model, nn.Module) else []
+    whole = next((part for part in parts if isinstance(part, transformers.PreTrainedModel)), None)
+    if whole is None:
+        raise TypeError(f"model must be, or hold, a PreTrainedModel of transformers, but is a {type(model)}")
+    whole.set_attn_implementation(NAME)
+    if whole.config._attn_implementation != NAME:
+        raise ValueError(f"{type(whole).__name__} does not take its attention from transformers' registry")
+    for part in parts:
+        swaps.swap(part)
+    if not quiet:
+        found = [
+            f"{what} in {count} {name}"
+            for what, counts in swaps_in(model).items()
+            for name, count in counts.items()
+        ]
+        messages.say(f"{type(whole).__name__} now uses jitops for {', '.join(['attention', *found])}")
+    return model
