@@ -267,3 +267,19 @@ def test_huge_cache_with_no_table(device, kind):
     serving.check(
         kind, k_cache=k_cache, v_cache=v_cache, cache_batch_idx=integers([skipped, skipped + 1], device)
     )
+
+
+@pytest.mark.slow
+def test_one_compiled_graph_takes_any_integer_as_cache_seqlens(device):
+    torch.compiler.reset()
+    backend = "aot_eager" if device == "cpu" else "inductor"
+    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, dynamic=True, backend=backend)
+    for length in (40, 41, 77):
+        serving = Serving(Step([length] * 3, new=1, rotary=32), device)
+        arguments = serving.arguments() | {"cache_seqlens": length}
+        caches = {name: arguments[name].clone() for name in ("k_cache", "v_cache")}
+        with torch.compiler.set_stance("default" if length == 40 else "fail_on_recompile"):
+            results = compiled(**arguments | caches)
+        for name, cache in caches.items():
+            arguments[name].copy_(cache)
+        serving.verify(*results)

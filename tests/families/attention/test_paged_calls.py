@@ -224,3 +224,15 @@ def test_compiled_on_views_of_one_cache(device, entry, dynamic):
         assert problem.k.data_ptr() in [
             x.data_ptr() for x in spy.call_args.args if isinstance(x, torch.Tensor)
         ]
+
+
+@pytest.mark.slow
+def test_a_compiled_fp8_out(device):
+    torch.compiler.reset()
+    problem = Problem(Case([(1, 20), (3, 30)], sizes=(128, 128), cache=FP8, coded_query=True), device)
+    arguments = problem.arguments("unified") | {"output_scale": torch.tensor(0.01, device=device)}
+    compiled = torch.compile(jitops.unified_attention, fullgraph=True, dynamic=True)
+    outs = [problem.new_out().to(FP8) for _ in range(2)]
+    for function, out in zip((compiled, jitops.unified_attention), outs, strict=True):
+        function(**arguments | {"out": out})
+    assert torch.equal(*(out.float() for out in outs))

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from jitops.families.arguments import given
+from jitops.families.attention.call import new_rows
 
 HALVES = (torch.bfloat16, torch.float16)
 CODES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -18,11 +20,13 @@ def result_dtype(q: Tensor) -> torch.dtype:
 
 
 def new_out(q: Tensor, v: Tensor) -> Tensor:
-    return q.new_empty((*q.shape[:-1], *v.shape[-1:]), dtype=result_dtype(q))
+    if not is_dynamo_compiling() and q.dtype in HALVES:
+        return new_rows(q, v.shape[-1])  # the quicker way
+    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=result_dtype(q))
 
 
 def default_scale(q: Tensor) -> Any:
-    return max(q.shape[-1], 1) ** -0.5 if q.ndim else 1.0
+    return max(q.shape[-1], 1) ** -0.5
 
 
 def window_sides(window_size: Any, causal: bool) -> tuple[int, int]:

@@ -70,16 +70,16 @@ def paged_varlen(
                     f"attention with a block_table has no gradient, but {name} requires one: "
                     "call it under torch.no_grad()"
                 )
-    if out is None:
-        out = arguments.new_out(q, given("v", v))
     lse = new_lse(q) if return_lse else None
     scale = arguments.default_scale(q) if softmax_scale is None else softmax_scale
     try:
+        if out is None:
+            out = arguments.new_out(q, given("v", v))
         paged_varlen_attention_into(
             out, lse, q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, cu_seqlens_q_padded, alibi_slopes,
             sink_ptr, max_seqlen_q, scale, *mask, logits_soft_cap, num_splits,
         )  # fmt: skip
     except arguments.REFUSALS:
-        arguments.blame(q, ("out", out), k=k, v=v)
+        arguments.blame(q, None if out is None else ("out", out), k=k, v=v)
         raise
     return out if lse is None else (out, lse)
