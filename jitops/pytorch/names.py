@@ -18,7 +18,8 @@ Implement = Callable[[torch.library.Library, Overload], None]
 
 
 class Namespace:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, tags: tuple[torch.Tag, ...] = ()) -> None:
+        self._tags = (torch.Tag.pt2_compliant_tag, *tags)
         self._library = torch.library.Library(name, "FRAGMENT")
         self._ops = getattr(torch.ops, name)
         self._taken: set[str] = set()
@@ -40,7 +41,7 @@ class Namespace:
         return next(spare for n in itertools.count(first) if (spare := f"{name}_{n}") not in self._taken)
 
     def _define(self, name: str, schema: str, implement: Implement) -> Overload:
-        self._library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self._library.define(name + schema, tags=self._tags)
         self._taken.add(name)
         self._owners[name] = schema, implement
         implement(self._library, overload := self._overload(name))

@@ -21,8 +21,10 @@ from jitops.pytorch.stubs import StubSignature
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
 
+# Without this, the Inductor of torch 2.6 makes every input contiguous, which would copy a whole KV cache.
+_TAKES_VIEWS = () if hasattr(torch.Tag, "needs_exact_strides") else (torch.Tag.needs_fixed_stride_order,)
 # Users' ops have a namespace of their own, so that the shipped ops' names never depend on import order.
-_SHIPPED, _USERS = Namespace("jitops"), Namespace("jitops_ext")
+_SHIPPED, _USERS = Namespace("jitops", _TAKES_VIEWS), Namespace("jitops_ext")
 
 # register_fake asks which module calls it. Without this, finding out goes through every imported one.
 inspect.modulesbyfile.setdefault(inspect.getabsfile(sys.modules[__name__]), __name__)
