@@ -45,6 +45,7 @@ def check_logits(model, server, steps):
     assert errors[0] <= 2 * errors[1] < 0.2, errors
 
 
+@pytest.mark.slow
 def test_random_weights(transformers, device):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(

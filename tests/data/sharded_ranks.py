@@ -111,6 +111,17 @@ def written_tensors():
     jitops.rmsnorm2d_fwd_with_dynamicquant(*parts, weight, 1e-6)
     assert all(torch.equal(whole(a), b) for a, b in zip(parts, plain, strict=True))
 
+    def other_forms(codes, x, scales):
+        jitops.rmsnorm_quant(codes, x, scales, weight, 1e-6, gemma_norm=True)
+        static = jitops.fused_rms_fp8_per_tensor_static_quant(
+            x, weight, 1e-6, torch.ones(1) / 8, dtype_quant=torch.int8
+        )[0]
+        jitops.rmsnorm(out := torch.empty_like(x), x, weight, 1e-6)
+        return codes, scales, static, out
+
+    for actual, expected in zip(other_forms(*parts), other_forms(*plain), strict=True):
+        assert torch.equal(whole(actual), expected)
+
 
 def rope():
     x, y, angles = randn(6, 4, 4, 16), randn(6, 4, 2, 16), randn(6, 1, 1, 16)
@@ -125,6 +136,10 @@ def rope():
     inputs = [x, randn(9, 1, 1, 16), torch.randint(5, (6,), dtype=torch.int32)]
     compare(shifted, inputs, [Shard(0), None, None], [Shard(0)], constants=2)
     compare(shifted, inputs, [Shard(1), None, None], [WHOLE], constants=2, moves=True)
+
+    image = lambda x, table: jitops.rope_2d_fwd(x, *[table] * 4, 2, 2, 0, False, False)  # noqa: E731
+    for dim in (0, 2):
+        compare(image, [x, randn(2, 8)], [Shard(dim), None], [Shard(dim)], constants=1)
 
     lookup = randn(9, 1, 1, 8), randn(9, 1, 1, 8), torch.randint(9, (6, 4)), 0, True, False
     expected = jitops.rope_cached_positions_fwd(x, *lookup)

@@ -46,9 +46,9 @@ def fused_add_rmsnorm_pad(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The norm of x + res, its rows padded with zeros to a multiple of that width. With res, also the sum."""
     width, multiple = width_of("x", x), integer("x_pad_to_multiple", x_pad_to_multiple)
-    padding = -width % multiple if multiple > 0 else 0
-    out = padded = x.new_empty((*x.shape[:-1], width + padding))
-    if padding:
+    padded_width = (width + multiple - 1) // multiple * multiple if multiple > 0 else width
+    out = padded = x.new_empty((*x.shape[:-1], padded_width))
+    if padded_width != width:
         out = padded[..., :width]
         padded[..., width:].zero_()
     try:

@@ -49,7 +49,7 @@ rope_2d.register_autograd(_backward, setup_context=_save_for_backward)
 
 
 def _matrix(name: str, table: Tensor) -> Tensor:
-    if given(name, table).ndim < 2 or sum(size != 1 for size in table.shape[:-1]) > 1:
+    if given(name, table).ndim < 2 or len([size for size in table.shape[:-1] if size != 1]) > 1:
         raise ValueError(
             f"{name} must be [1, rows, 1, width] or [rows, width], but has shape {list(table.shape)}"
         )

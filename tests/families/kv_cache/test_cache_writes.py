@@ -225,7 +225,10 @@ def test_compiled_writes_do_not_copy_the_cache(device, write, views_are_inputs):
         return write(packed, *vllm_views(cache), *rest)
 
     torch.compiler.reset()
-    compiled = torch.compile(write if views_are_inputs else whole, fullgraph=True)
+    # With symbolic sizes, torch itself can fail on written inputs that share memory.
+    compiled = torch.compile(
+        write if views_are_inputs else whole, fullgraph=True, dynamic=not views_are_inputs
+    )
     for tokens in (3, 5):
         packed, cache, *rest = decode_step(device, tokens)
         cache = torch.cat([cache] * 256)
