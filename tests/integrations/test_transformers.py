@@ -229,6 +229,37 @@ def test_a_float32_model_attends_in_torch(device, name, layout):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["t5", "nllb-moe"])  # the latter's causal layers do not say that they are
+def test_an_encoder_and_a_decoder(device, name):
+    models, inputs = models_of(name, device), inputs_of("padded", device)
+    targets, past, steps = inputs["input_ids"][:, :6], None, []
+    with torch.no_grad():
+        for first, end in ((0, 5), (5, 6)):
+            result = models[2](**inputs, decoder_input_ids=targets[:, first:end], past_key_values=past)
+            past, steps = result.past_key_values, [*steps, result.logits]
+        expected = [model(**inputs, decoder_input_ids=targets).logits for model in models[:2]]
+    assert_as_accurate(*expected, torch.cat(steps, 1), "logits")
+
+
+@pytest.mark.parametrize("layout", ["plain", "padded", "packed"])
+def test_a_mask_acts_as_the_additive_one_and_moves(layout):
+    masks, inputs = [], inputs_of(layout, "cpu")
+    for model in models_of("mistral", "cpu")[1:]:
+        embeddings = torch.empty(BATCH, LENGTH, 0, dtype=torch.bfloat16)
+        arguments = model.config, embeddings, inputs.get("attention_mask"), None, inputs.get("position_ids")
+        masks.append(transformers.masking_utils.create_sliding_window_causal_mask(*arguments))
+    stock, ours = masks
+    assert not isinstance(ours.to("cpu"), torch.Tensor) and ours.to("meta").pairs().is_meta
+    for use in (
+        lambda x: x[:, 0],
+        lambda x: stock + x,
+        lambda x: x.float(),
+        lambda x: x == 0,
+        lambda x: torch.cat([x, x]),
+    ):
+        assert torch.equal(use(ours), use(stock))
+
+
 def test_autocast_and_checkpointing(device):
     models = [model.train() for model in models_of("llama", device)]
     models[2].float().gradient_checkpointing_enable()

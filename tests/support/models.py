@@ -28,6 +28,17 @@ _CONFIGS = {
     "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 2},
     "cohere": _DECODER,
     "doge": _DECODER,
+    "t5": {"vocab_size": VOCABULARY, "d_model": 128, "d_ff": 64, "num_layers": 1, "num_heads": 2},
+    "nllb-moe": {
+        "vocab_size": VOCABULARY,
+        "d_model": 128,
+        "init_std": 0.08,
+        **{
+            f"{side}_{key}": value
+            for side in ("encoder", "decoder")
+            for key, value in (("layers", 1), ("ffn_dim", 64), ("attention_heads", 2))
+        },
+    },
     "bert": {**_SIZES, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
     "modernbert": {**_SIZES, "local_attention": WINDOW, "cls_token_id": 0, "sep_token_id": 0},
 }
@@ -39,6 +50,7 @@ def _stock(name):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **_CONFIGS[name])
     kind = transformers.AutoModelForMaskedLM if "bert" in name else transformers.AutoModelForCausalLM
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else kind
     model = kind.from_config(config, attn_implementation="eager", experts_implementation="eager")
     with torch.no_grad():
         for parameter_name, parameter in model.named_parameters():

@@ -3,6 +3,7 @@
 transformers gives the pattern as a function of indices. Its other arguments say when that is a plain one.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,10 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from jitops.base import torch_private
 from jitops.integrations.transformers.masks import Band, Mask, Packed, Padded, Pattern, Step
+
+_flags_are_right: dict[str, bool] = {}
 
 
 def describe(
@@ -48,7 +52,7 @@ def describe(
         keys = keys[:, kv_offset : kv_offset + kv_length]
 
     if is_known and is_plain and keys is None and pattern.needs_no_mask():
-        return None
+        return None if _layers_say_is_causal(type(options.get("config")).__module__) else Band(pattern)
     if q_length == 1:
         if keys is None and mask_function is masking_utils.causal_mask_function:
             return Step.of_first_keys(pattern)
@@ -65,6 +69,23 @@ def describe(
     if found is not None:
         return found
     return masking_utils.eager_mask(*arguments, **{**options, "allow_is_bidirectional_skip": False})
+
+
+@torch_private.constant_when_compiled
+def _layers_say_is_causal(config_module: str) -> bool:
+    """Only a model that runs on SDPA or on flash attention needs that to be right."""
+    if config_module not in _flags_are_right:
+        name = config_module.replace(".configuration_", ".modeling_")
+        members = vars(sys.modules[name]).values() if name in sys.modules else ()
+        models: Any = [
+            x
+            for x in members
+            if isinstance(x, type) and x.__module__ == name and hasattr(x, "_supports_sdpa")
+        ]
+        _flags_are_right[config_module] = bool(models) and all(
+            model._supports_sdpa or model._supports_flash_attn for model in models
+        )
+    return _flags_are_right[config_module]
 
 
 def _plain(pattern: Pattern, keys: Tensor | None) -> Mask | None:
