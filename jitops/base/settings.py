@@ -78,6 +78,10 @@ def verbose() -> bool:
     return _switch("JITOPS_VERBOSE")
 
 
+def is_vllm_selected() -> bool:
+    return _switch("JITOPS_VLLM")
+
+
 def compiler_launcher() -> list[str]:
     return _command("JITOPS_COMPILER_LAUNCHER")
 
