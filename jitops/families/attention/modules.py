@@ -90,14 +90,14 @@ hopper_paged = _paged_module(
     "paged_attention",
     "hopper",
     _PAGED_EXPORTS,
-    ["hopper/prefill.cu", "portable/decode.cu"],
+    ["hopper/prefill.cu", "decode.cu", "list.cu"],
     HEAD_SIZES,
     [{"EXTRAS": False}, {"EXTRAS": True}],  # a soft cap or ALiBi
 )
 portable_paged = _paged_module(
-    "paged_attention", "portable", _PAGED_EXPORTS, ["portable/prefill.cu", "portable/decode.cu"], HEAD_SIZES
+    "paged_attention", "portable", _PAGED_EXPORTS, ["portable/prefill.cu", "decode.cu", "list.cu"], HEAD_SIZES
 )
 hopper_latent = _paged_module("mla", "hopper", ["latent.cpp"], ["hopper/latent.cu"], _LATENT_SIZES)
 portable_latent = _paged_module(
-    "mla", "portable", ["latent.cpp"], ["portable/wide_decode.cu", "portable/decode.cu"], _LATENT_SIZES
+    "mla", "portable", ["latent.cpp"], ["portable/wide_decode.cu", "decode.cu"], _LATENT_SIZES
 )

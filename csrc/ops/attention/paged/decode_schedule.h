@@ -9,70 +9,89 @@
 
 namespace attention::paged {
 
-// T gives a tile's kRows, the keys of a kStep, and in steps the kTileCost and the kLeastShare.
+// T gives a tile's kRows, the keys of a kStep, and in steps the kTileCost and the kLeastShare. The grid is
+// tile columns x key heads x shares.
 template <class T>
 class DecodeSchedule {
  public:
-  // One thread of the block `records` its parts. It has the slots blockIdx.x, for a tile that an earlier
-  // share began, and gridDim.x + blockIdx.x for one that it begins.
-  JITOPS_DEVICE DecodeSchedule(const Plan& plan, bool records) : plan_(plan), records_(records) {
-    if (records && plan.parts.slots)
-      plan.parts.records[blockIdx.x].count = plan.parts.records[gridDim.x + blockIdx.x].count = 0;
-    if (records && plan.claimed && blockIdx.x == 0) *plan.claimed = 0;
+  // It awaits the previous kernel, as late as it can: shapes alone give some calls their first piece.
+  JITOPS_DEVICE explicit DecodeSchedule(const Plan& plan) : plan_(plan) {
+    if (plan.reads_lengths) jitops::await_previous_kernel();
     int tiles = 0;
     walk_.begin(plan, [&](const Sequence& sequence) {
-      tiles += rounds_of(sequence);
+      tiles += smaller(rounds_of(sequence), kManyTiles);
       return weight_of(sequence);
     });
-    total_ = walk_.total();
-    shares_ = shares_for(jitops::wave_reduce(tiles, jitops::Sum()));
-    place_ = start_of(share()), end_ = share() < shares_ ? start_of(share() + 1) : 0;
+    const int shares = shares_for(Walk::sum(smaller(tiles, kManyTiles)));
+    // Rounded up, so that the shares reach the end.
+    length_ = int64_t(float(walk_.total()) * jitops::approximate_reciprocal(shares) *
+                      ((1 << kFraction) * (1 + 0x1p-20f))) +
+              1;
+    place_ = start_of(share()), end_ = start_of(share() + 1);
+    if (end_ > walk_.total()) end_ = walk_.total();
   }
 
+  // Thread 0 records the block's parts. It has a slot for a tile that an earlier share began, and one in the
+  // second half for a tile that it begins.
   JITOPS_DEVICE bool next(Piece& piece) {
+    Part part;
+    const bool found = find(piece, part);
+    Part* records = plan_.parts.records;
+    if (is_first_) {
+      jitops::await_previous_kernel();
+      if (threadIdx.x == 0 && plan_.parts.slots)
+        records[slot_in(share())].count = records[slot_in(gridDim.z + share())].count = 0;
+    }
+    is_first_ = false;
+    if (found && piece.slot >= 0 && threadIdx.x == 0) records[piece.slot] = part;
+    return found;
+  }
+
+ private:
+  static constexpr int kFraction = 12;  // bits of a share's length
+  static constexpr int kManyTiles = 1 << 14;
+
+  JITOPS_DEVICE bool find(Piece& piece, Part& part) {
     while (place_ < end_) {
       const auto found = walk_.find(plan_, place_, [&](const Sequence& s) { return weight_of(s); });
       const Sequence sequence(plan_, found.sequence);
-      const Range seen = sequence.seen_keys(plan_.p);
       const int steps = steps_of(sequence), length = steps + T::kTileCost;
-      const int round = sequence.rows <= T::kRows ? 0 : (place_ - found.start) / length;
+      const int round = place_ - found.start < length ? 0 : (place_ - found.start) / length;
       const int64_t first_step = found.start + int64_t(round) * length + T::kTileCost;
       place_ = first_step + steps;
-      const int column = blockIdx.x % columns();
-      const int tile = round * plan_.tile_columns + column % plan_.tile_columns;
+      const int tile = round * gridDim.x + blockIdx.x;
       if (first_step >= end_ || tile * T::kRows >= sequence.rows) continue;
 
-      piece = Piece::of<T::kRows>(plan_, sequence, column / plan_.tile_columns, tile);
+      piece = Piece::of(plan_, sequence, blockIdx.y, tile, T::kRows);
       const int first_share = share_at(first_step), spanned = share_at(place_ - 1) - first_share + 1;
       const int count = plan_.p.splits ? smaller(spanned, plan_.p.splits) : spanned;
       const int index = share() - first_share;
       if (index >= count) continue;
       if (count == 1) return true;
-      auto cut = [&](int part) {
-        const int64_t step =
-            count < spanned ? ceil_div(steps, count) * part : start_of(first_share + part) - first_step;
-        return seen.begin + T::kStep * int(step < 0 ? 0 : step > steps ? steps : step);
-      };
-      const int base = first_share * columns() + column;
-      piece.become_part(plan_.parts, {count, index, int(gridDim.x) + base, base, columns()},
-                        {cut(index), cut(index + 1)}, records_);
+
+      const int64_t before = start_of(share()) - first_step;
+      Range own{before < 0 ? 0 : int(before), end_ < place_ ? int(end_ - first_step) : steps};
+      if (count < spanned)
+        own.begin = index * ((steps + count - 1) / count), own.end = own.begin + (steps + count - 1) / count;
+      const int base = slot_in(first_share), first_key = sequence.seen_keys(plan_).begin;
+      part = piece.become_part({count, index, slot_in(gridDim.z + first_share), base, slot_in(1) - column()},
+                               {first_key + own.begin * T::kStep, first_key + own.end * T::kStep});
       return true;
     }
     return false;
   }
 
- private:
-  JITOPS_DEVICE int columns() const { return plan_.p.key_heads * plan_.tile_columns; }
-  JITOPS_DEVICE int share() const { return blockIdx.x / columns(); }
+  static JITOPS_DEVICE int share() { return blockIdx.z; }
+  static JITOPS_DEVICE int column() { return blockIdx.y * gridDim.x + blockIdx.x; }
+  static JITOPS_DEVICE int slot_in(int share) { return share * gridDim.x * gridDim.y + column(); }
 
   // A round is one tile for each column. A tile with no keys still has a step, in which it writes zeros.
   JITOPS_DEVICE int rounds_of(const Sequence& sequence) const {
-    if (sequence.rows > plan_.decode_rows) return 0;
-    const int tiles = ceil_div(sequence.rows, T::kRows);
-    return tiles <= plan_.tile_columns ? tiles > 0 : ceil_div(tiles, plan_.tile_columns);
+    const int tiles = sequence.rows > plan_.decode_rows ? 0 : ceil_div<T::kRows>(sequence.rows);
+    return plan_.tile_columns.quotient(tiles + plan_.tile_columns.value - 1);
   }
   JITOPS_DEVICE int steps_of(const Sequence& sequence) const {
-    return larger(steps_in<T::kStep>(sequence.seen_keys(plan_.p)), 1);
+    return larger(steps_in<T::kStep>(sequence.seen_keys(plan_)), 1);
   }
   JITOPS_DEVICE int64_t weight_of(const Sequence& sequence) const {
     return int64_t(rounds_of(sequence)) * (steps_of(sequence) + T::kTileCost);
@@ -80,23 +99,24 @@ class DecodeSchedule {
 
   // Leaves a few blocks idle if the cuts then fall between tiles of equal lengths, which spares merging them.
   JITOPS_DEVICE int shares_for(int tiles) const {
-    const int64_t affordable = total_ / T::kLeastShare + 1;
-    const int most = gridDim.x / columns(), shares = affordable < most ? int(affordable) : most;
-    if (!tiles) return shares;
-    const int even = tiles <= shares ? shares / tiles * tiles : ceil_div(tiles, ceil_div(tiles, shares));
+    const int most = gridDim.z;
+    const int shares =
+        walk_.total() < most * T::kLeastShare ? uint32_t(walk_.total()) / T::kLeastShare + 1 : most;
+    const int each = small_quotient(tiles + shares - 1, shares);
+    const int even =
+        each > 1 ? small_quotient(tiles + each - 1, each) : small_quotient(shares, larger(tiles, 1)) * tiles;
     return even >= shares - shares / 16 ? even : shares;
   }
 
-  JITOPS_DEVICE int64_t start_of(int share) const { return uint64_t(total_) * share / uint32_t(shares_); }
+  JITOPS_DEVICE int64_t start_of(int share) const { return length_ * share >> kFraction; }
   JITOPS_DEVICE int share_at(int64_t place) const {
-    return (uint64_t(place + 1) * shares_ - 1) / uint64_t(total_);
+    return small_quotient(((place + 1) << kFraction) - 1, length_);
   }
 
   const Plan& plan_;
-  const bool records_;
+  bool is_first_ = true;
   Walk walk_;
-  int64_t total_, place_, end_;
-  int shares_;
+  int64_t length_, place_, end_;
 };
 
 }  // namespace attention::paged

@@ -8,22 +8,6 @@
 
 namespace attention::paged {
 
-// A kernel, and what its launch must know of its tiling.
-struct Tiled {
-  jitops::Kernel<Plan> kernel;
-  int rows, step, threads, shared_bytes, resident;
-
-  template <class T>
-  static constexpr Tiled of(const char* name) {
-    return {{name, name}, T::kRows, T::kStep, T::kThreads, T::kSharedBytes, T::kResident};
-  }
-
-  int64_t blocks_to_fill_a_gpu() const { return int64_t(resident) * jitops::multiprocessors(); }
-  void operator()(int64_t blocks, const Plan& plan) {
-    kernel({blocks, threads, uint32_t(shared_bytes), true}, plan);
-  }
-};
-
 // Of one sequence and one key head.
 inline int64_t most_rows(const Params& p) {
   const int queries =
@@ -33,31 +17,59 @@ inline int64_t most_rows(const Params& p) {
 
 class Launches {
  public:
-  Launches(const Params& p, Tiled& decode, Tiled* prefill) : p_(p), plan_{p} {
+  // Unless a sequence may have more than kDecodeRows rows and `can_prefill`, all of them decode.
+  Launches(const Params& p, bool can_prefill) : p_(p), plan_{p} {
     const int group = p.heads / p.key_heads;
     JITOPS_CHECK(int64_t(p.queries.rows) * group < kRowLimit, "q has ", p.queries.rows, " rows and ", group,
                  " heads for each key head, but their product must be below 2^30");
     if (p.fills_padding && p.queries.offsets) fill_padding();
-    if (!p.batch || !p.queries.rows) return;
     plan_.group = Divisor::of(group), plan_.page = Divisor::of(p.pages.table ? p.pages.size : kUnbounded);
-    plan_.decode_rows = prefill ? kDecodeRows : INT32_MAX;
+    plan_.chunk = Divisor::of(p.chunk ? p.chunk : 1);
+    plan_.whole_chunks = p.aligned && has_whole_chunks(p.k, p.head_qk) && has_whole_chunks(p.v, p.head_v);
+    plan_.reads_lengths = p.queries.offsets || p.keys.starts || p.keys.ends || p.keys.offsets || p.keys.tails;
+    prefills_ = can_prefill && most_rows(p) > kDecodeRows;
+    plan_.decode_rows = prefills_ ? kDecodeRows : INT32_MAX;
+  }
+
+  // T is the kernel's tiling, and start(launch, plan) launches it.
+  template <class T, class Start>
+  void decode(Start&& start) {
+    if (!p_.batch || !p_.queries.rows || (prefills_ && !p_.queries.offsets)) return;
+    const int group = plan_.group.value;
+    const int64_t mean_queries = p_.queries.starts ? ceil_div(p_.queries.rows, p_.batch) : p_.queries.rows;
     const int64_t usual_rows =
-        prefill ? smaller(group, kDecodeRows) : smaller(most_rows(p), mean_queries() * group);
-    plan_.tile_columns = smaller(ceil_div(usual_rows, decode.rows), kMostTileColumns);
+        prefills_ ? smaller(group, kDecodeRows) : smaller(most_rows(p_), mean_queries * group);
+    const int tile_columns = smaller(ceil_div(usual_rows, T::kRows), kMostTileColumns);
+    plan_.tile_columns = Divisor::of(tile_columns);
 
-    const bool decodes = !prefill || p.queries.offsets || most_rows(p) <= kDecodeRows;
-    const int64_t decode_blocks = decodes ? blocks_to_decode(decode) : p.key_heads * plan_.tile_columns;
-    const int64_t prefill_blocks = prefill ? prefill->blocks_to_fill_a_gpu() : 0;
-    Merge merge{};
-    if (decodes && may_split(4 * decode.step) && decode_blocks > p.key_heads * plan_.tile_columns)
-      merge.parts[0] = {{}, {}, {}, int(2 * decode_blocks), decode.rows};
-    if (prefill && may_split(2 * kLeastPrefillPart - prefill->step))
-      merge.parts[1] = {{}, {}, {}, int(prefill_blocks), prefill->rows};
-    provide(merge, prefill);
+    const int64_t columns = p_.key_heads * tile_columns;
+    const int64_t tiles = smaller(p_.batch * ceil_div(most_rows(p_), T::kRows * tile_columns), 1 << 20);
+    const bool splits = may_split(kShortCache);
+    const int64_t useful = tiles * (splits ? p_.keys.capacity / T::kStep : 1);
+    const int64_t fitting = T::kResident * jitops::multiprocessors() / columns,
+                  shares = smaller(fitting ? fitting : 1, useful);
+    provide(splits && shares > 1 ? 2 * columns * shares : 0, T::kRows, 0);
+    start(jitops::Launch{{tile_columns, p_.key_heads, shares}, T::kThreads, T::kSharedBytes, true}, plan_);
+    merge(smaller(usual_rows, T::kRows));
+  }
 
-    run(decode, decode_blocks, merge.parts[0]);
-    if (prefill) run(*prefill, prefill_blocks, merge.parts[1]);
-    run_merge(merge, usual_rows);
+  template <class T, class Start>
+  void prefill(Start&& start) {
+    static jitops::Kernel<Plan> list("list", "list");
+    if (!p_.batch || !p_.queries.rows || !prefills_) return;
+    const int blocks = T::kResident * jitops::multiprocessors();
+    const int64_t rows = int64_t(p_.queries.rows) * plan_.group.value * (p_.queries.starts ? 1 : p_.batch);
+    const int64_t tiles = (rows / T::kRows + smaller(p_.batch, rows / kDecodeRows)) * p_.key_heads;
+    JITOPS_CHECK(tiles < 1 << 30, "attention cannot take ", tiles, " tiles in one call");
+    const bool splits = may_split(2 * kLeastPrefillPart - 1) &&
+                        (p_.queries.offsets || 2 * rows / T::kRows * p_.key_heads <= blocks);
+    plan_.list = {nullptr, nullptr, int(tiles + splits * blocks), blocks, T::kStep, Divisor::of(T::kRows)};
+    provide(splits * blocks, T::kRows, plan_.list.capacity);
+
+    const int64_t list_blocks = ceil_div(int64_t(plan_.list.capacity) * JITOPS_WAVE_SIZE, kListThreads);
+    list({smaller(list_blocks, 4 * jitops::multiprocessors()), kListThreads, 0, true}, plan_);
+    start(jitops::Launch{blocks, T::kThreads, T::kSharedBytes, true}, plan_);
+    merge(smaller(most_rows(p_), T::kRows));
   }
 
  private:
@@ -65,57 +77,41 @@ class Launches {
   static int64_t smaller(int64_t a, int64_t b) { return jitops::rows::smaller(a, b); }
   static int64_t ceil_div(int64_t a, int64_t b) { return jitops::rows::ceil_div(a, b); }
 
-  int64_t mean_queries() const {
-    return p_.queries.starts ? ceil_div(p_.queries.rows, p_.batch) : p_.queries.rows;
+  static bool has_whole_chunks(const Rows<const Stored>& cache, int width) {
+    const uint64_t lengths = cache.batch_stride | cache.row_stride | cache.head_stride | width;
+    return (reinterpret_cast<uintptr_t>(cache.data) | lengths * sizeof(Stored)) % 16 == 0;
   }
 
   // A captured call's lengths may grow, so only the cache's own size bounds them.
   bool may_split(int keys) const { return p_.splits != 1 && p_.keys.capacity > keys; }
 
-  int64_t blocks_to_decode(const Tiled& decode) const {
-    const int64_t columns = p_.key_heads * plan_.tile_columns;
-    const int64_t tiles = p_.batch * ceil_div(most_rows(p_), decode.rows * plan_.tile_columns);
-    const int64_t useful =
-        smaller(tiles, 1 << 20) * (p_.splits == 1 ? 1 : p_.keys.capacity / (4 * decode.step) + 1);
-    const int64_t shares = smaller(decode.blocks_to_fill_a_gpu() / columns, useful);
-    return columns * (shares ? shares : 1);
-  }
-
-  // One allocation serves all needs.
-  void provide(Merge& merge, bool counter) {
+  // One allocation serves all of a kernel's needs.
+  void provide(int slots, int rows, int64_t listed) {
+    Parts& parts = plan_.parts = {nullptr, nullptr, nullptr, slots, rows};
+    plan_.p.splits = slots ? p_.splits : 1;
     auto lay_out = [&](char* memory) {
       int64_t used = 0;
-      auto take = [&](auto*& pointer, int64_t count) {
-        if (memory && count) pointer = reinterpret_cast<decltype(+pointer)>(memory + used);
-        used += ceil_div(count * sizeof *pointer, 256) * 256;
+      auto take = [&](auto*& pointer, int64_t bytes) {
+        if (memory) pointer = reinterpret_cast<decltype(+pointer)>(memory + used);
+        used += ceil_div(bytes, 256) * 256;
       };
-      take(plan_.claimed, counter);
-      for (Parts& parts : merge.parts) {
-        const int64_t rows = int64_t(parts.slots) * parts.rows;
-        take(parts.records, parts.slots), take(parts.masses, rows), take(parts.sums, rows * kHeadV);
-      }
+      take(parts.records, slots * sizeof(Part)), take(parts.masses, sizeof(Mass) * slots * rows);
+      take(parts.sums, sizeof(float) * slots * rows * kHeadV);
+      take(plan_.list.pieces, listed * kListedBytes),
+          take(plan_.list.counts, listed ? sizeof(List::Counts) : 0);
       return used;
     };
     lay_out(static_cast<char*>(jitops::workspace(lay_out(nullptr))));
   }
 
-  void run(Tiled& kernel, int64_t blocks, const Parts& parts) {
-    plan_.parts = parts, plan_.p.splits = parts.slots ? p_.splits : 1;
-    kernel(blocks, plan_);
-  }
-
-  void run_merge(Merge& merge, int64_t usual_rows) {
-    static jitops::Kernel<Plan, Merge> kernel("merge", "merge");
-    constexpr int kFloatsPerWave = 16 * JITOPS_WAVE_SIZE;
-    int64_t waves = 0;
-    for (int i = 0; i < 2; ++i) {
-      const int64_t rows = smaller(merge.parts[i].rows, i ? most_rows(p_) : usual_rows);
-      merge.waves[i] = ceil_div(rows * kHeadV, kFloatsPerWave);
-      const int64_t own = int64_t(merge.parts[i].slots) * merge.waves[i];
-      waves = own > waves ? own : waves;
-    }
-    const int64_t blocks = ceil_div(waves * JITOPS_WAVE_SIZE, kMergeThreads);
-    kernel({{blocks, merge.parts[1].slots ? 2 : 1}, kMergeThreads, 0, true}, plan_, merge);
+  // A part gets a block for each 1,024 of its usual sums, as far as the GPU holds them all at once.
+  void merge(int64_t usual_rows) const {
+    static jitops::Kernel<Plan> kernel("merge", "merge");
+    const int64_t pairs = ceil_div(plan_.parts.slots, 2);
+    if (!pairs) return;
+    const int64_t blocks = smaller(ceil_div(usual_rows * kHeadV, 8 * kMergeThreads),
+                                   ceil_div(8 * jitops::multiprocessors(), pairs));
+    kernel({{blocks, pairs}, kMergeThreads, 0, true}, plan_);
   }
 
   void fill_padding() const {
@@ -128,6 +124,7 @@ class Launches {
 
   const Params& p_;
   Plan plan_;
+  bool prefills_;
 };
 
 }  // namespace attention::paged

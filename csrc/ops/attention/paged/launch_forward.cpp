@@ -23,6 +23,7 @@ void run(const ForwardParams& p) {
   to.keys = {p.keys.starts, p.keys.starts, p.keys.offsets, nullptr, 1, p.keys.offsets ? 0 : p.keys.rows,
              p.keys.rows};
   to.pages.entry_count = to.pages.block_count = to.batch = p.batch;
+  to.pages.size = p.keys.rows;
   to.heads = p.heads, to.key_heads = p.key_heads, to.head_qk = p.head_qk, to.head_v = p.head_v;
   to.aligned = to.fills_padding = true;
   to.scale = p.scale, to.soft_cap = p.extras.soft_cap, to.slopes = p.extras.slopes, to.sinks = p.extras.sinks;

@@ -11,9 +11,9 @@ namespace attention::paged {
 
 // A sequence of up to this many rows decodes: its time goes to reading keys. Any other prefills.
 inline constexpr int kDecodeRows = 32;
-inline constexpr int kMergeThreads = 256;
-// No prefill is split into parts of fewer keys.
-inline constexpr int kLeastPrefillPart = 512;
+inline constexpr int kMergeThreads = 128, kListThreads = 128;
+// No prefill is split into parts of fewer keys, and no decode at all if the cache holds no more.
+inline constexpr int kLeastPrefillPart = 512, kShortCache = 128;
 
 // Divides numbers below 2^31 with a multiplication.
 struct Divisor {
@@ -58,19 +58,33 @@ struct Parts {
   int rows;
 };
 
-struct Plan {
-  Params p;
-  Divisor group, page;
-  int decode_rows;   // sequences of more rows are left to the prefill kernel
-  int tile_columns;  // of a decoding sequence's tiles, how many different blocks take
-  Parts parts;
-  uint32_t* claimed;  // counts the prefill kernel's tiles. The decode kernel, which comes first, zeroes it.
+struct Listed;
+inline constexpr int kListedBytes = 80;
+
+// The prefill kernel's work, which an earlier kernel lists. Each block starts with the piece of its own
+// number.
+struct List {
+  struct alignas(8) Counts {
+    int listed;
+    uint32_t claimed;
+  };
+
+  Listed* pieces;
+  Counts* counts;
+  int capacity;
+  int blocks, step;  // of the prefill kernel. The latter is a power of two.
+  Divisor tile_rows;
 };
 
-// The merge's grid has a row of blocks for each kernel that splits.
-struct Merge {
-  Parts parts[2];
-  int waves[2];  // for each slot
+struct Plan {
+  Params p;
+  Divisor group, page, chunk;
+  int decode_rows;       // sequences of more rows are left to the prefill kernel
+  Divisor tile_columns;  // of a decoding sequence's tiles, how many different blocks take
+  bool reads_lengths;    // whether any sequence is described on the device
+  bool whole_chunks;     // whether the rows of k and v are whole, aligned runs of 16 bytes
+  Parts parts;
+  List list;
 };
 
 }  // namespace attention::paged

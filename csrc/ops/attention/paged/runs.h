@@ -33,38 +33,58 @@ JITOPS_DEVICE Run<Type> read_run(const Type* from, bool exists) {
   return run;
 }
 
+// Starts to copy 16 bytes to an address in shared memory, or zeros unless they exist. It needs sm_80.
+JITOPS_DEVICE void copy_in_background(uint32_t to, const void* from, bool exists) {
+#if JITOPS_SM >= 80
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(to),
+      "l"(from), "r"(int(exists)));
+#endif
+}
+JITOPS_DEVICE void copy_in_background(void* to, const void* from, bool exists) {
+#if JITOPS_SM >= 80
+  copy_in_background(__cvta_generic_to_shared(to), from, exists);
+#endif
+}
+
+// Two pairs of elements from four codes, which both 16-bit types hold exactly. The pairs are neighbours, or
+// if Crossed the first and the third, and the second and the fourth.
+template <bool Crossed = false, class Code>
+JITOPS_DEVICE jitops::Packed<Element, 4> widened(jitops::Packed<Code, 4> codes) {
+  constexpr bool kToBfloat = jitops::dtype_of<Element> == jitops::dtype_of<jitops::bfloat16>;
+  jitops::Packed<Element, 4> pairs;
+#if JITOPS_DETAIL_PTX_FP8
+  if constexpr (!kToBfloat && jitops::dtype_of<Code> == jitops::dtype_of<jitops::float8_e4m3fn>) {
+    const uint32_t word = Crossed ? __byte_perm(codes.words[0], 0, 0x3120) : codes.words[0];
+    JITOPS_UNROLL
+    for (int i = 0; i < 2; ++i)
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs.words[i]) : "h"(uint16_t(word >> 16 * i)));
+    return pairs;
+  }
+#endif
+  auto wide = jitops::to_float(codes);
+  if (Crossed) wide = {wide[0], wide[2], wide[1], wide[3]};
+  if constexpr (!kToBfloat) return jitops::from_float<Element>(wide);
+  JITOPS_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const auto low = jitops::bit_cast<uint32_t>(wide[2 * i]),
+               high = jitops::bit_cast<uint32_t>(wide[2 * i + 1]);
+#if defined(JITOPS_CUDA)
+    pairs.words[i] = __byte_perm(low, high, 0x7632);
+#else
+    pairs.words[i] = low >> 16 | (high & 0xffff0000);
+#endif
+  }
+  return pairs;
+}
+
 JITOPS_DEVICE Run<Element> widened(Run<Element> run) { return run; }
 
-// Both 16-bit types hold every fp8 value exactly.
 template <class Code>
 JITOPS_DEVICE Run<Element> widened(Run<Code> codes) {
-  if constexpr (jitops::dtype_of<Element> == jitops::dtype_of<jitops::bfloat16>) {
-    const auto wide = jitops::to_float(codes);
-    Run<Element> run;
-    JITOPS_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const auto low = jitops::bit_cast<uint32_t>(wide[2 * i]),
-                 high = jitops::bit_cast<uint32_t>(wide[2 * i + 1]);
-#if defined(JITOPS_CUDA)
-      run.words[i] = __byte_perm(low, high, 0x7632);
-#else
-      run.words[i] = low >> 16 | (high & 0xffff0000);
-#endif
-    }
-    return run;
-  }
-#if JITOPS_DETAIL_PTX_FP8
-  if constexpr (jitops::dtype_of<Code> == jitops::dtype_of<jitops::float8_e4m3fn>) {
-    Run<Element> run;
-    JITOPS_UNROLL
-    for (int i = 0; i < 4; ++i)
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
-          : "=r"(run.words[i])
-          : "h"(uint16_t(codes.words[i / 2] >> i % 2 * 16)));
-    return run;
-  }
-#endif
-  return jitops::from_float<Element>(jitops::to_float(codes));
+  const auto low = widened(jitops::Packed<Code, 4>{{codes.words[0]}}),
+             high = widened(jitops::Packed<Code, 4>{{codes.words[1]}});
+  return {{low.words[0], low.words[1], high.words[0], high.words[1]}};
 }
 
 }  // namespace attention::paged

@@ -102,6 +102,14 @@ JITOPS_DEVICE StagedRows<Element, Rows, Width> rows_in(Room<Element, Rows, Width
 
 }  // namespace detail
 
+// The instructions themselves, for a kernel that lays out its factors in a way of its own.
+namespace mma {
+using detail::load_operand;
+using detail::multiply_add;
+using detail::narrow_pair;
+using detail::Operand;
+}  // namespace mma
+
 JITOPS_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // cp.async fills an absent chunk with zeros, and does not read its address.

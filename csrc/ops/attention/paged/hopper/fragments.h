@@ -3,6 +3,7 @@
 
 #include <jitops/sm90/copy.h>
 
+#include "../listed.h"
 #include "../results.h"
 #include "tiling.h"
 
@@ -12,9 +13,8 @@ using namespace sm90;
 
 // The first keys of the steps whose dot products are already scores.
 template <int Step>
-JITOPS_DEVICE Range plain_starts(const Plan& plan, const Piece& piece, Scoring scoring, int first) {
-  const Range keys = piece.keys_of_all(plan, first, first + kWarpgroupRows - 1);
-  return {keys.begin, scoring.is_plain ? keys.end - Step + 1 : keys.begin};
+JITOPS_DEVICE Range plain_starts(const Listed& tile) {
+  return {tile.unmasked.begin, tile.scoring.is_plain ? tile.unmasked.end - Step + 1 : tile.unmasked.begin};
 }
 
 template <bool Extras, int Step>

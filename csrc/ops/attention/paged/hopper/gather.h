@@ -1,9 +1,9 @@
 // A warpgroup brings rows that lie anywhere into a SharedTile. Each warp takes a quarter of them.
 #pragma once
 
-#include <jitops/sm90/tiles.h>
+#include <jitops/sm90/copy.h>
 
-#include "../piece.h"
+#include "../pages.h"
 #include "../runs.h"
 #include "tiling.h"
 
@@ -17,12 +17,8 @@ JITOPS_DEVICE int own_row() {
   return threadIdx.x / 32 * (Rows / 4) + lane_index() % (Rows / 4);
 }
 
-JITOPS_DEVICE const Stored* row_or_null(const KeyFinder& finder, const CachedHead& head, Spot spot) {
-  return finder.exists(spot) ? head.at(spot) : nullptr;
-}
-
 // `own` is the address of own_row(), or null for zeros. acquire() waits until the tile may be written, and
-// gives the barrier at which each thread then arrives. Readers must publish_shared() after their wait for it.
+// gives the barrier at which each warp then arrives. Readers must publish_shared() after their wait for it.
 template <class Type, int Rows, int Columns, class Acquire>
 JITOPS_DEVICE void gather(SharedTile<Element, Rows, Columns>& tile, const Type* own, int width,
                           Acquire acquire) {
@@ -35,8 +31,7 @@ JITOPS_DEVICE void gather(SharedTile<Element, Rows, Columns>& tile, const Type* 
   };
   // Calls visit(panel, address, exists) for this thread's runs in four of the warp's rows.
   auto each_run = [&](int pass, auto visit) {
-    const auto* from =
-        reinterpret_cast<const Type*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(own), 4 * pass + row));
+    const Type* from = row_of_lane(own, 4 * pass + row);
     JITOPS_UNROLL
     for (int panel = 0; panel < kPanels; ++panel)
       visit(panel, from + column + panel * kPanelColumns,
@@ -48,12 +43,11 @@ JITOPS_DEVICE void gather(SharedTile<Element, Rows, Columns>& tile, const Type* 
     JITOPS_UNROLL
     for (int pass = 0; pass < kPasses; ++pass)
       each_run(pass, [&](int panel, const Type* from, bool exists) {
-        asm volatile(
-            "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::
-                "r"(place(pass, panel)),
-            "l"(from), "r"(int(exists)));
+        copy_in_background(place(pass, panel), from, exists);
       });
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(loaded.address()) : "memory");
+    // This adds an arrival to those that are awaited, and makes it once the thread's copies have landed.
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(loaded.address()) : "memory");
+    loaded.arrive_as_warp();
   } else {
     constexpr int kAtOnce = kPasses * kPanels <= 18 ? kPasses : kPasses / 2;
     Barrier* loaded;
@@ -72,8 +66,42 @@ JITOPS_DEVICE void gather(SharedTile<Element, Rows, Columns>& tile, const Type* 
                      "r"(run.words[0]), "r"(run.words[1]), "r"(run.words[2]), "r"(run.words[3]));
       }
     }
-    loaded->arrive();
+    loaded->arrive_as_warp();
   }
+}
+
+// The same for rows of the cache, where `spot` is that of own_row(). If all of a warp's rows lie in whole
+// boxes, the copy engine takes them, which leaves the multiprocessor's own loads and stores to the products.
+template <int TileRows, int Columns, class Acquire>
+JITOPS_DEVICE void gather_cached(SharedTile<Element, TileRows, Columns>& tile, const Params& p,
+                                 const Maps& maps, bool of_values, int head, Spot spot, Acquire acquire) {
+  if constexpr (!kIsQuantised) {
+    const uint32_t down = lane_index() % kBoxRows;
+    const Spot box{__shfl_sync(~0u, spot.block, 0, kBoxRows), __shfl_sync(~0u, spot.row, 0, kBoxRows)};
+    const bool follows = maps.across_blocks ? spot.block == box.block + down
+                                            : spot.block == box.block && spot.row == box.row + down;
+    if (maps.exist && __all_sync(~0u, follows && exists(p, spot))) {
+      constexpr int kBoxes = TileRows / 4 / kBoxRows;
+      Spot boxes[kBoxes];
+      JITOPS_UNROLL
+      for (int i = 0; i < kBoxes; ++i)
+        boxes[i] = {__shfl_sync(~0u, box.block, i * kBoxRows), __shfl_sync(~0u, box.row, i * kBoxRows)};
+      const uint32_t first = shared_address(&tile) + warp_index() * (TileRows / 4) * kPanelRowBytes;
+      Barrier& loaded = acquire();
+      if (is_elected()) {
+        loaded.arrive_expecting(sizeof tile / 4);
+        JITOPS_UNROLL
+        for (int i = 0; i < kBoxes * tile.kPanels; ++i) {
+          const int down = i / tile.kPanels, panel = i % tile.kPanels;
+          load_box(first + down * kBoxRows * kPanelRowBytes + panel * tile.kPanelBytes,
+                   of_values ? maps.v : maps.k,
+                   {panel * kPanelColumns, int(boxes[down].row), head, int(boxes[down].block)}, loaded);
+        }
+      }
+      return __syncwarp();
+    }
+  }
+  gather(tile, row_at(p, of_values ? p.v : p.k, head, spot), of_values ? p.head_v : p.head_qk, acquire);
 }
 
 // A thread must outlive its copies.

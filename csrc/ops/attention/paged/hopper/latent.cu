@@ -12,8 +12,7 @@ namespace attention::paged::hopper {
 using T = Latent;
 constexpr int kStages = 2, kWarps = 4 * T::kGroups, kOwnFeatures = kHeadV / T::kGroups;
 
-struct Tile {
-  Piece piece;
+struct Tile : Listed {
   int steps;  // 0 after the last tile
 };
 
@@ -29,144 +28,141 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// With two stages, a step has no time to come all the way from memory once its stage is free.
-JITOPS_DEVICE void prefetch_row(const Stored* row) {
-  if (row && lane_index() < T::kStep / 4)
-    asm volatile(
-        "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((reinterpret_cast<uintptr_t>(row) + 15) & ~15ull),
-        "n"(kHeadQK * sizeof(Stored) - 16));
-}
-
-JITOPS_DEVICE void produce(const Plan& plan, Shared& shared) {
+JITOPS_DEVICE void produce(const Plan& plan, const Maps& maps, Shared& shared) {
   uint32_t step = 0, tiles = 0;
   auto announce = [&](const Tile& tile) -> Barrier& {
     Barrier& loaded = shared.queries.acquire(tiles);
-    if (threadIdx.x == 0) shared.tiles[tiles % 2] = tile, loaded.arrive();
+    if (threadIdx.x == 0) shared.tiles[tiles % 2] = tile;
     return loaded;
   };
-  DecodeSchedule<T> schedule(plan, threadIdx.x == 0);
+  DecodeSchedule<T> schedule(plan);
   for (Piece piece; schedule.next(piece); ++tiles) {
     const int steps = larger(steps_in<T::kStep>(piece.keys), 1);  // with no keys, one masked step
     const KeyFinder finder(plan, piece);
-    const CachedHead keys(plan.p.k, 0);
     int key = piece.keys.begin + own_row<T::kStep>();
-    Spot next = finder.spot_of(key + T::kStep);
-    const Stored* row = row_or_null(finder, keys, finder.spot_of(key));
-    prefetch_row(row);
+    Spot next = finder.spot_of(key);
+    // The first tile's queries load while the table is read. A later one's must wait for their room.
     JITOPS_NO_UNROLL
-    for (int i = 0; i < steps; ++i, ++step) {
-      const Stored* next_row = row_or_null(finder, keys, next);
-      prefetch_row(next_row);
-      key += T::kStep, next = finder.spot_of(key + T::kStep);
-      if (!i)
+    for (int i = -1; i < steps; ++i) {
+      if (i >= 0) {
+        const Spot spot = next;
+        key += T::kStep, next = finder.spot_of(key);
+        gather_cached(shared.keys[shared.steps.stage(step)], plan.p, maps, false, 0, spot,
+                      [&]() -> Barrier& { return shared.steps.acquire(step); });
+        ++step;
+      }
+      if (i == (tiles ? 0 : -1))
         gather_queries(shared.q, plan, piece.target, 0,
-                       [&]() -> Barrier& { return announce({piece, steps}); });
-      gather(shared.keys[shared.steps.stage(step)], row, kHeadQK,
-             [&]() -> Barrier& { return shared.steps.acquire(step); });
-      row = next_row;
+                       [&]() -> Barrier& { return announce({Listed::of(plan, piece), steps}); });
     }
   }
-  announce({}).arrive();
+  announce({}).arrive_as_warp();
   await_gathers();
 }
 
-// The first consumer's work in a step, ahead of what both do.
-class Weigher {
- public:
-  JITOPS_DEVICE Weigher(const Plan& plan, Shared& shared, const Piece& piece)
-      : plan_(plan),
-        shared_(shared),
-        piece_(piece),
-        scoring_(Scoring::of(plan.p, piece.target)),
-        plain_(plain_starts<T::kStep>(plan, piece, scoring_, 0)) {}
+using Sums = Fragment<kOwnFeatures>;
 
-  JITOPS_DEVICE void weigh(uint32_t step, uint32_t tile, int index, bool is_last) {
+// The first consumer's steps. It starts its own product before it hands over the weights, so that its next
+// scores queue up behind the other's product. Returns the factors for the results.
+JITOPS_DEVICE RowPair weigh_and_sum(const Plan& plan, Shared& shared, uint32_t tiles, uint32_t& step,
+                                    int steps, Sums& out) {
+  const Tile& tile = shared.tiles[tiles % 2];
+  const Range plain = plain_starts<T::kStep>(tile);
+  const int half = lane_index() % 2, row = out.row(half);
+  const bool writes = lane_index() % 4 < 2;
+  OnlineSoftmax softmax;
+  JITOPS_NO_UNROLL
+  for (int i = 0, key = tile.piece.keys.begin;; ++i, ++step, key += T::kStep) {
+    const bool is_last = i + 1 == steps;
+    const auto& keys = shared.keys[shared.steps.await(step)];
+    publish_shared();
     Fragment<T::kStep> scores;
-    multiply(scores, shared_.q.view(), transposed(shared_.keys[shared_.steps.stage(step)].view()));
+    multiply(scores, shared.q.view(), transposed(keys.view()));
+    Barrier& weighed = shared.weighed.acquire(step);
     await_products(scores);
-    if (is_last) shared_.queries.release(tile);
-    const int key = piece_.keys.begin + index * T::kStep;
-    if (key < plain_.begin || key >= plain_.end) score<false>(scores, plan_, piece_, scoring_, 0, key);
+    if (is_last) shared.queries.release(tiles);
+    if (key < plain.begin || key >= plain.end) score<false>(scores, plan, tile.piece, tile.scoring, 0, key);
     RowPair correction{1, 1};
-    if (index)
-      softmax_.extend(scores, correction);
-    else
-      softmax_.begin(scores, scoring_.unit());
+    if (!i)
+      softmax.begin(scores, tile.scoring.unit());
+    else if (softmax.extend(scores, correction))
+      out.scale_rows(correction);
 
-    Barrier& weighed = shared_.weighed.acquire(step);
-    put_rows(shared_.weights, threadIdx.x / 32 % 4 * kWarpRows, narrow<Element>(scores));
-    const int half = lane_index() % 2, row = scores.row(half);
-    const bool writes = lane_index() % 4 < 2;
-    if (writes) shared_.corrections[row] = half ? correction[1] : correction[0];
+    auto weights = narrow<Element>(scores);
+    put_rows(shared.weights, threadIdx.x / 32 % 4 * kWarpRows, weights);
+    if (writes) shared.corrections[row] = half ? correction[1] : correction[0];
     if (is_last) {
-      const Mass upper{softmax_.peak(0).score(), softmax_.sum(0)},
-          lower{softmax_.peak(1).score(), softmax_.sum(1)};
-      const float factor = end_row(plan_, piece_, row, half ? lower : upper, scoring_.unit(), writes);
-      if (writes) shared_.factors[row] = factor;
+      const Mass upper{softmax.peak(0).score(), softmax.sum(0)},
+          lower{softmax.peak(1).score(), softmax.sum(1)};
+      const float factor = end_row(plan, tile.piece, row, half ? lower : upper, tile.scoring.unit(), writes);
+      if (writes) shared.factors[row] = factor;
+      __syncwarp();
     }
+    multiply_add(out, weights, keys.view<T::kStep, kOwnFeatures>());
     publish_shared();
     weighed.arrive_as_warp();
+    await_products(out);
+    if (is_last) return {shared.factors[out.row(0)], shared.factors[out.row(1)]};
+    shared.steps.release(step);
   }
+}
 
- private:
-  const Plan& plan_;
-  Shared& shared_;
-  const Piece& piece_;
-  const Scoring scoring_;
-  const Range plain_;
-  OnlineSoftmax softmax_;
-};
+// The second consumer's steps.
+JITOPS_DEVICE RowPair sum(Shared& shared, uint32_t tiles, uint32_t& step, int steps, Sums& out) {
+  shared.queries.release(tiles);
+  JITOPS_NO_UNROLL
+  for (int i = 0;; ++i, ++step) {
+    const auto& keys = shared.keys[shared.steps.await(step)];
+    publish_shared();
+    shared.weighed.await(step);
+    const RowPair correction{shared.corrections[out.row(0)], shared.corrections[out.row(1)]};
+    if (__any_sync(~0u, correction[0] != 1 || correction[1] != 1)) out.scale_rows(correction);
+    multiply_add(out, shared.weights.view(), keys.view<T::kStep, kOwnFeatures>(0, kOwnFeatures));
+    await_products(out);
+    if (i + 1 == steps) break;
+    shared.weighed.release(step), shared.steps.release(step);
+  }
+  const RowPair factors{shared.factors[out.row(0)], shared.factors[out.row(1)]};
+  shared.weighed.release(step);
+  return factors;
+}
 
 JITOPS_DEVICE void consume(const Plan& plan, Shared& shared, int warp) {
   const int group = warp / 4;
-  uint32_t step = 0;
-  for (uint32_t tiles = 0;; ++tiles) {
+  for (uint32_t tiles = 0, step = 0;; ++tiles, ++step) {
     shared.queries.await(tiles);
     const Tile& tile = shared.tiles[tiles % 2];
     const int steps = uniform(tile.steps);
     if (!steps) return;
-    if (group) shared.queries.release(tiles);
-    Weigher weigher(plan, shared, tile.piece);
-    Fragment<kOwnFeatures> out;
+    Sums out;
     out.clear();
-    RowPair factors;
-    JITOPS_NO_UNROLL
-    for (int i = 0;; ++i, ++step) {
-      const auto& keys = shared.keys[shared.steps.await(step)];
-      publish_shared();
-      if (!group) weigher.weigh(step, tiles, i, i + 1 == steps);
-      shared.weighed.await(step);
-      const RowPair correction{shared.corrections[out.row(0)], shared.corrections[out.row(1)]};
-      if (__any_sync(~0u, correction[0] != 1 || correction[1] != 1)) out.scale_rows(correction);
-      multiply_add(out, shared.weights.view(), keys.view<T::kStep, kOwnFeatures>(0, group * kOwnFeatures));
-      await_products(out);
-      if (i + 1 == steps) break;
-      shared.weighed.release(step), shared.steps.release(step);
-    }
+    const RowPair factors =
+        group ? sum(shared, tiles, step, steps, out) : weigh_and_sum(plan, shared, tiles, step, steps, out);
 
     // The results pass through this warpgroup's half of the last values, once all of its warps have read it.
-    factors = {shared.factors[out.row(0)], shared.factors[out.row(1)]};
     asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kWarpgroupThreads) : "memory");
     char* panel = shared.keys[shared.steps.stage(step)].panels[warp];
     store(out, factors, plan, tile.piece, 0, group * kOwnFeatures,
           *reinterpret_cast<SharedTile<Element, kWarpRows, kPanelColumns>*>(panel));
-    shared.weighed.release(step), shared.steps.release(step);
-    ++step;
+    publish_shared();  // ahead of the copy engine's next write there
+    shared.steps.release(step);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(T::kThreads, 1) latent(const __grid_constant__ Plan plan) {
+extern "C" __global__ void __launch_bounds__(T::kThreads, 1)
+    latent(const __grid_constant__ Plan plan, const __grid_constant__ Maps maps) {
   Shared& shared = shared_layout<Shared>();
   if (threadIdx.x == 0) {
-    shared.queries.init(kWarpgroupThreads + 1, kWarps), shared.steps.init(kWarpgroupThreads, kWarps);
-    shared.weighed.init(4, kWarps);
+    shared.queries.init(4, kWarps), shared.steps.init(4, kWarps);
+    shared.weighed.init(4, 4);
+    publish_shared();
   }
   __syncthreads();
   jitops::await_previous_kernel();
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<88>();
-    produce(plan, shared);
+    produce(plan, maps, shared);
   } else {
     grow_registers<208>();
     consume(plan, shared, warp - 4);

@@ -1,7 +1,6 @@
 // Paged prefill on Hopper. Its consumers are those of the dense forward. A whole warpgroup loads for them,
-// since the copy engine can follow neither pages of any size nor packed queries.
+// since the copy engine cannot follow packed queries, nor every page, nor widen fp8.
 #include "../../hopper/forward_consumer.h"
-#include "../prefill_schedule.h"
 #include "fragments.h"
 #include "gather.h"
 
@@ -13,23 +12,18 @@ using T = Prefill;
 struct Job {
   static constexpr int kGroups = T::kGroups;
 
-  struct Tile {
-    Piece piece;
-    Scoring scoring;
+  struct Tile : Listed {
     int last_key, blocks;
-    Range plain_starts[kGroups];
   };
   using Closed = jitops::Vector<Mass, 2>;
 
   const Plan& plan;
 
-  JITOPS_DEVICE void await_loads() const {
-#ifndef NO_FENCE
-    publish_shared();
-#endif
-  }
+  JITOPS_DEVICE void await_loads() const { publish_shared(); }
   JITOPS_DEVICE float unit(const Tile& tile) const { return tile.scoring.unit(); }
-  JITOPS_DEVICE Range plain_starts(const Tile& tile, int group) const { return tile.plain_starts[group]; }
+  JITOPS_DEVICE Range plain_starts(const Tile& tile, int) const {
+    return hopper::plain_starts<T::kStep>(tile);
+  }
 
   JITOPS_DEVICE void score(forward::BlockScores& dots, const Tile& tile, int group, int key) const {
     hopper::score<EXTRAS>(dots, plan, tile.piece, tile.scoring, group * kWarpgroupRows, key);
@@ -54,90 +48,88 @@ using Shared = forward::SharedFor<Job>;
 
 class Producer {
  public:
-  JITOPS_DEVICE Producer(const Plan& plan, Shared& shared) : plan_(plan), shared_(shared) {}
+  JITOPS_DEVICE Producer(const Plan& plan, const Maps& maps, Shared& shared)
+      : plan_(plan), maps_(maps), shared_(shared) {}
 
   JITOPS_DEVICE void run() {
-    PrefillSchedule<T> schedule(plan_, threadIdx.x == 0);
-    for (Piece piece; schedule.next(piece, [&] { return claim(); }); ++tiles_) load(piece);
+    const int listed = plan_.list.counts->listed;
+    for (int place = blockIdx.x; place < listed; ++tiles_) place = load(plan_.list.pieces[place]);
     if (step_) load_values();
     if (threadIdx.x == 0) tile().blocks = 0;
-    for (int group = 0; group < T::kGroups; ++group) acquire_queries(group).arrive();
+    for (auto& queries : shared_.queries) queries.acquire(tiles_).arrive_as_warp();
     await_gathers();
   }
 
  private:
   JITOPS_DEVICE Job::Tile& tile() const { return shared_.tiles[tiles_ % forward::kTileSlots]; }
 
-  JITOPS_DEVICE int claim() const {
-    constexpr int kBarrier = 1 + T::kGroups;  // the consumers' turns have those below
-    int& claimed = shared_.claimed[tiles_ % 2];
-    if (threadIdx.x == 0) claimed = atomicAdd(plan_.claimed, 1u);
-    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kWarpgroupThreads) : "memory");
-    return claimed;
-  }
-
-  // The thread that wrote the tile arrives once more, since the arrival of its copies does not publish that.
-  JITOPS_DEVICE Barrier& acquire_queries(int group) const {
-    Barrier& loaded = shared_.queries[group].acquire(tiles_);
-    if (threadIdx.x == 0) loaded.arrive();
-    return loaded;
-  }
-
-  JITOPS_DEVICE void load(const Piece& piece) {
+  // Returns the place of the next piece, which it claims a step before it needs the answer.
+  JITOPS_DEVICE int load(const Listed& listed) {
+    const Piece piece = listed.piece;
     const int blocks = larger(steps_in<T::kStep>(piece.keys), 1);  // with no keys, one masked block
     int key = piece.keys.begin + (blocks - 1) * T::kStep;
     const KeyFinder finder(plan_, piece);
-    const CachedHead keys(plan_.p.k, piece.target.key_head), values(plan_.p.v, piece.target.key_head);
     Spot spot = finder.spot_of(key + own_row<T::kStep>());
-    if (threadIdx.x == 0) describe(piece, key, blocks);
+    if (threadIdx.x == 0) tile() = {listed, key, blocks};
+    prefetch_queries(piece.target);
 
+    uint32_t next = 0;
     JITOPS_NO_UNROLL
     for (int block = 0; block < blocks; ++block, ++step_) {
-      gather(shared_.k[shared_.keys.stage(step_)], row_or_null(finder, keys, spot), plan_.p.head_qk,
-             [&]() -> Barrier& { return shared_.keys.acquire(step_); });
-      const Stored* next_values = row_or_null(finder, values, spot);
+      if (threadIdx.x == 0 && block == blocks - 1) next = atomicAdd(&plan_.list.counts->claimed, 1u);
+      const Spot current = spot;
       key -= T::kStep;
       if (block + 1 < blocks) spot = finder.spot_of(key + own_row<T::kStep>());
+      gather_cached(shared_.k[shared_.keys.stage(step_)], plan_.p, maps_, false, piece.target.key_head,
+                    current, [&]() -> Barrier& { return shared_.keys.acquire(step_); });
       if (step_) load_values();
-      values_ = next_values;
-      if (block) continue;
+      values_ = current, values_head_ = piece.target.key_head;
       JITOPS_NO_UNROLL
-      for (int group = 0; group < T::kGroups; ++group)
+      for (int group = 0; !block && group < T::kGroups; ++group)
         gather_queries(shared_.q[group], plan_, piece.target, group * kWarpgroupRows,
-                       [&]() -> Barrier& { return acquire_queries(group); });
+                       [&]() -> Barrier& { return shared_.queries[group].acquire(tiles_); });
     }
+
+    constexpr int kBarrier = 1 + T::kGroups;  // the consumers' turns have those below
+    if (threadIdx.x == 0) shared_.claimed[tiles_ % 2] = next;
+    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kWarpgroupThreads) : "memory");
+    return shared_.claimed[tiles_ % 2];
   }
 
-  JITOPS_DEVICE void describe(const Piece& piece, int last_key, int blocks) const {
-    Job::Tile& to = tile();
-    to.piece = piece, to.scoring = Scoring::of(plan_.p, piece.target), to.last_key = last_key,
-    to.blocks = blocks;
-    JITOPS_NO_UNROLL
-    for (int group = 0; group < T::kGroups; ++group)
-      to.plain_starts[group] = plain_starts<T::kStep>(plan_, piece, to.scoring, group * kWarpgroupRows);
+  // Into L2, since their shared memory is in use until they are needed.
+  JITOPS_DEVICE void prefetch_queries(const Target& target) const {
+    for (int row = threadIdx.x; row < target.rows && plan_.p.q.data; row += kWarpgroupThreads) {
+      const Element* from = row_in(plan_.p.q, plan_, target, row);
+      JITOPS_UNROLL
+      for (int column = 0; column < kHeadQK; column += kPanelColumns)
+        if (column < plan_.p.head_qk) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + column));
+    }
   }
 
   // They are needed one step after their keys.
   JITOPS_DEVICE void load_values() const {
-    gather(shared_.v[shared_.values.stage(step_ - 1)], values_, plan_.p.head_v,
-           [&]() -> Barrier& { return shared_.values.acquire(step_ - 1); });
+    gather_cached(shared_.v[shared_.values.stage(step_ - 1)], plan_.p, maps_, true, values_head_, values_,
+                  [&]() -> Barrier& { return shared_.values.acquire(step_ - 1); });
   }
 
   const Plan& plan_;
+  const Maps& maps_;
   Shared& shared_;
   uint32_t step_ = 0, tiles_ = 0;
-  const Stored* values_;
+  Spot values_;
+  int values_head_;
 };
 
-extern "C" __global__ void __launch_bounds__(T::kThreads, 1) prefill(const __grid_constant__ Plan plan) {
+extern "C" __global__ void __launch_bounds__(T::kThreads, 1)
+    prefill(const __grid_constant__ Plan plan, const __grid_constant__ Maps maps) {
   Shared& shared = shared_layout<Shared>();
-  if (threadIdx.x == 0) shared.init(kWarpgroupThreads + 1, kWarpgroupThreads);
+  if (threadIdx.x == 0) shared.init(4, 4);
   __syncthreads();
   jitops::await_previous_kernel();
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<kIsQuantised ? 72 : T::kGroups == 2 ? 56 : 32>();
-    Producer(plan, shared).run();
+    Producer(plan, maps, shared).run();
   } else {
     grow_registers<kIsQuantised ? 216 : T::kGroups == 2 ? 224 : 160>();
     forward::Consumer<Job>({plan}, shared, warp - 4).run();

@@ -6,6 +6,16 @@
 
 namespace attention::paged::hopper {
 
+// The copy engine takes a cache's rows in boxes of this many, wherever they follow each other.
+inline constexpr int kBoxRows = 16;
+
+// Their axes are feature, row, head and block.
+struct Maps {
+  sm90::TensorMap k, v;
+  bool exist;
+  bool across_blocks;  // whether a box has one row of each of several blocks
+};
+
 // A warpgroup loads, and `Groups` more multiply.
 template <int Groups, int Rows, int Step>
 struct Tiling {

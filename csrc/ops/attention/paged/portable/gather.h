@@ -3,74 +3,79 @@
 
 #include <jitops/tiles.h>
 
-#include "../piece.h"
+#include "../pages.h"
 #include "../runs.h"
 #include "tiling.h"
 
 namespace attention::paged::portable {
 
-// Each eight threads of a panel share some rows of a step.
-template <class T>
-struct StepSpots {
-  static constexpr int kRowsAtOnce = T::kPanelThreads / 8, kCount = T::kStep / kRowsAtOnce;
-  static_assert(T::kStep % kRowsAtOnce == 0);
-
-  Spot spots[kCount];
-
-  static JITOPS_DEVICE int row(int i) { return threadIdx.x % T::kPanelThreads / 8 + i * kRowsAtOnce; }
-
-  JITOPS_DEVICE StepSpots(const KeyFinder& finder, int key) {
-    repeat<kCount>([&](int i) { spots[i] = finder.spot_of(key + row(i)); });
-  }
-};
-
-// One panel of the rows. They wait in registers from start() to finish(), and absent ones are zeros.
+// One panel of the rows, each of which eight threads share. Absent ones are zeros. From start() to finish()
+// they wait in registers, unless they can go straight to a stage of their own.
 template <class T, int Width>
 class Gather {
  public:
-  JITOPS_DEVICE Gather(const KeyFinder& finder, const Rows<const Stored>& cache, int head, int width, bool aligned, int panel)
-      : finder_(finder), head_(cache, head, panel * Width + column(0)), left_(width - panel * Width - column(0)), aligned_(aligned) {}
+  JITOPS_DEVICE Gather(int width, bool aligned, int panel)
+      : first_(panel * Width + column(0)), left_(width - first_), aligned_(aligned) {}
 
-  JITOPS_DEVICE void start(const StepSpots<T>& step) {
-    repeat<kRows>([&](int i) {
-      const Stored* row = head_.at(step.spots[i]);
-      const bool exists = aligned_ && finder_.exists(step.spots[i]);
-      repeat<kAcross>([&](int j) { runs_[i][j] = read_run(row + 64 * j, exists && 64 * j < left_); });
+  // The row of a step whose address this thread finds, for its wave.
+  static JITOPS_DEVICE int own_row() {
+    const int lane = threadIdx.x % jitops::kWaveSize;
+    return row(lane / kWaveRows % kPasses) - lane / 8 + lane % kWaveRows;
+  }
+
+  JITOPS_DEVICE void start(StagedRows<Element, T::kStep, Width> to, const Stored* own) {
+    own_ = own;
+    if (!aligned_) own = nullptr;
+    repeat<kPasses>([&](int pass) {
+      const Stored* from = address(own, pass);
+      repeat<kAcross>([&](int j) {
+        const bool exists = from && 64 * j < left_;
+        if constexpr (kIsDirect)
+          copy_in_background(to.at(row(pass), column(j)), from + first_ + 64 * j, exists);
+        else
+          runs_[pass][j] = read_run(from + first_ + 64 * j, exists);
+      });
     });
   }
 
-  JITOPS_DEVICE void finish(StagedRows<Element, T::kStep, Width> to, int key) const {
-    if (!aligned_) return copy_elements(to, key);
-    repeat<kRows>([&](int i) {
-      repeat<kAcross>([&](int j) { to.put(StepSpots<T>::row(i), column(j), widened(runs_[i][j])); });
+  JITOPS_DEVICE void finish(StagedRows<Element, T::kStep, Width> to) const {
+    if (kIsDirect) await_copies();
+    if (!aligned_) return copy_elements(to);
+    if (kIsDirect) return;
+    repeat<kPasses>([&](int pass) {
+      repeat<kAcross>([&](int j) { to.put(row(pass), column(j), widened(runs_[pass][j])); });
     });
   }
 
  private:
-  static constexpr int kRows = StepSpots<T>::kCount, kAcross = Width / 64;
+  static constexpr int kWaveRows = jitops::kWaveSize / 8, kRowsAtOnce = T::kPanelThreads / 8;
+  static constexpr int kPasses = T::kStep / kRowsAtOnce, kAcross = Width / 64;
+  static constexpr bool kIsDirect = kCopiesDirectly && !kIsQuantised && !T::kOneStage;
+  static_assert(T::kStep % kRowsAtOnce == 0 && kPasses <= 8);
 
+  static JITOPS_DEVICE int row(int pass) { return threadIdx.x % T::kPanelThreads / 8 + pass * kRowsAtOnce; }
   static JITOPS_DEVICE int column(int j) { return threadIdx.x % 8 * kChunkWidth + 64 * j; }
+  static JITOPS_DEVICE const Stored* address(const Stored* own, int pass) {
+    return row_of_lane(own, pass * kWaveRows + threadIdx.x % jitops::kWaveSize / 8);
+  }
 
-  JITOPS_DEVICE void copy_elements(StagedRows<Element, T::kStep, Width> to, int key) const {
+  JITOPS_DEVICE void copy_elements(StagedRows<Element, T::kStep, Width> to) const {
     JITOPS_NO_UNROLL
-    for (int i = 0; i < kRows * kAcross; ++i) {
-      const int row = StepSpots<T>::row(i / kAcross), j = i % kAcross;
-      const Spot spot = finder_.spot_of(key + row);
-      const Stored* from = head_.at(spot) + 64 * j;
-      const int present = finder_.exists(spot) ? left_ - 64 * j : 0;
+    for (int i = 0; i < kPasses * kAcross; ++i) {
+      const int pass = i / kAcross, j = i % kAcross;
+      const Stored* from = address(own_, pass);
       jitops::Vector<Stored, kChunkWidth> elements{};
       repeat<kChunkWidth>([&](int e) {
-        if (e < present) elements[e] = from[e];
+        if (from && 64 * j + e < left_) elements[e] = from[first_ + 64 * j + e];
       });
-      to.put(row, column(j), widened(jitops::bit_cast<Run<Stored>>(elements)));
+      to.put(row(pass), column(j), widened(jitops::bit_cast<Run<Stored>>(elements)));
     }
   }
 
-  const KeyFinder& finder_;
-  const CachedHead head_;
-  const int left_;  // how many columns there are from this thread's first
+  const int first_, left_;  // this thread's first column, and how many there are from there
   const bool aligned_;
-  Run<Stored> runs_[kRows][kAcross];
+  const Stored* own_;
+  Run<Stored> runs_[kPasses][kAcross];
 };
 
 }  // namespace attention::paged::portable

@@ -1,12 +1,14 @@
 #include "../launch.h"
-#include "tiling.h"
+#include "../decode_tiling.h"
 
 void attention::paged::run(const Params& p) {
-  using portable::Tiling;
-  static Tiled narrow = Tiled::of<Tiling<false>>("decode");
-  static Tiled wide = Tiled::of<Tiling<true>>(kIsLatent ? "wide_decode" : "prefill");
-  if (kIsLatent)
-    Launches(p, most_rows(p) > narrow.rows ? wide : narrow, nullptr);
-  else
-    Launches(p, narrow, most_rows(p) > kDecodeRows ? &wide : nullptr);
+  using Wide = portable::Tiling<true>;
+  static jitops::Kernel<Plan> decode("decode", "decode"), wide_decode("wide_decode", "wide_decode");
+  static jitops::Kernel<Plan> prefill("prefill", "prefill");
+  Launches launches(p, !kIsLatent);
+  // With one split, a sequence must take the same kernel in any batch.
+  if (kIsLatent && (p.splits == 1 ? p.heads : most_rows(p)) > DecodeTiling::kRows)
+    return launches.decode<Wide>(wide_decode);
+  launches.decode<DecodeTiling>(decode);
+  launches.prefill<Wide>(prefill);
 }

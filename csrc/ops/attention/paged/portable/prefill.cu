@@ -1,5 +1,5 @@
 // Attends with the sequences that have too many rows to decode.
-#include "../prefill_schedule.h"
+#include "../listed.h"
 #include "attend.h"
 
 namespace attention::paged::portable {
@@ -8,15 +8,13 @@ using T = Tiling<true>;
 
 extern "C" __global__ void __launch_bounds__(T::kThreads, T::kResident) prefill(Plan plan) {
   jitops::await_previous_kernel();
-  auto claim = [&] {
-    int& claimed = *shared_at<int>(T::kClaimAt);
+  uint32_t& next = *shared_at<uint32_t>(T::kClaimAt);
+  for (int place = blockIdx.x; place < plan.list.counts->listed; place = next) {
+    const Piece piece = plan.list.pieces[place].piece;
+    Attender<T>(plan, piece).run();
+    if (threadIdx.x == 0) next = atomicAdd(&plan.list.counts->claimed, 1u);
     __syncthreads();
-    if (threadIdx.x == 0) claimed = atomicAdd(plan.claimed, 1u);
-    __syncthreads();
-    return claimed;
-  };
-  PrefillSchedule<T> schedule(plan, threadIdx.x == 0);
-  for (Piece piece; schedule.next(piece, claim);) Attender<T>(plan, piece).run();
+  }
 }
 
 }  // namespace attention::paged::portable

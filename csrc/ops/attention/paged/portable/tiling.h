@@ -5,13 +5,13 @@
 // products.
 #pragma once
 
-#include <jitops/tiles/sizes.h>
-
+#include "../../portable/tiling.h"
 #include "../plan.h"
 
 namespace attention::paged::portable {
 
 using namespace jitops::tiles;
+using attention::portable::kSharedKiB;
 
 struct Shape {
   int row_teams, team_rows, panels, step;
@@ -22,27 +22,19 @@ inline constexpr int kLatentPanels = 3;
 
 // kNarrow is for a few rows, and kWide for many.
 #if defined(JITOPS_TILES_MMA)
-inline constexpr int kSharedKiB = JITOPS_SM == 80 || JITOPS_SM == 87   ? 163
-                                  : JITOPS_SM >= 90 && JITOPS_SM < 120 ? 227
-                                                                       : 99;
-// A step is 128 bytes for each lane, all on their way at once.
-inline constexpr int kNarrowStep = (kIsQuantised ? 32 : 16) * (kHeadQK == 64 ? 2 : 1);
-inline constexpr Shape kNarrow = kIsLatent        ? Shape{1, 16, kLatentPanels, kNarrowStep, 3}
-                                 : kHeadQK == 256 ? Shape{1, 16, 2, kNarrowStep, 4}
-                                                  : Shape{1, 16, 1, kNarrowStep, 8};
+// Only latent attention has the narrow one here: any other decodes with mma/decode.cu.
+inline constexpr Shape kNarrow{1, 16, kIsLatent ? kLatentPanels : 1, 16, 3};
 inline constexpr Shape kWide = kIsLatent       ? Shape{2, 16, kLatentPanels, 32, 1}
-                               : kHeadQK > 128 ? Shape{4, 16, 1, kHeadQK == 256 ? 16 : 32, 2}
+                               : kHeadQK > 128 ? Shape{4, 16, 1, 32, 2}
                                                : Shape{4, 32, 1, kHeadQK == 64 ? 64 : 32, 2};
 #elif defined(JITOPS_TILES_MFMA)
 // They have not been timed.
-inline constexpr int kSharedKiB = JITOPS_GFX == 0x950 ? 160 : 64;
 inline constexpr Shape kNarrow = kIsLatent        ? Shape{1, 16, kLatentPanels, 32, 2}
                                  : kHeadQK == 256 ? Shape{1, 16, 2, 32, 4}
                                                   : Shape{1, 16, 1, 32, 8};
 inline constexpr Shape kWide =
     kIsLatent ? Shape{4, 16, kLatentPanels, 32, 1} : Shape{4, kHeadQK > 128 ? 16 : 32, 1, 32, 2};
 #else
-inline constexpr int kSharedKiB = 48;
 inline constexpr Shape kNarrow{JITOPS_WAVE_SIZE, 1, 1, 16, 16}, kWide{JITOPS_WAVE_SIZE, 1, 1, 16, 8};
 #endif
 

@@ -1,8 +1,14 @@
 // Decodes with tiles of many rows, as latent attention's many heads make.
-#include "decode.h"
+#include "../decode_schedule.h"
+#include "attend.h"
 
 namespace attention::paged::portable {
 
-ATTENTION_DECODE_KERNEL(wide_decode, Tiling<true>)
+using T = Tiling<true>;
+
+extern "C" __global__ void __launch_bounds__(T::kThreads, T::kResident) wide_decode(Plan plan) {
+  DecodeSchedule<T> schedule(plan);
+  for (Piece piece; schedule.next(piece);) Attender<T>(plan, piece).run();
+}
 
 }  // namespace attention::paged::portable
