@@ -65,6 +65,7 @@ def _paged_module(
 ) -> Module:
     """Attention over a cache. Of the variants for one dtype and head size, a 16-bit cache's come first."""
     paged = f"{CSRC}/ops/attention/paged"
+    codes = ["float8_e4m3fn"] if kind == "hopper" else ["float8_e4m3fn", "float8_e4m3fnuz"]
     return Module(
         name,
         sources=[os.path.normpath(f"{paged}/{file}") for file in (*sources, f"{kind}/launch.cpp")],
@@ -77,7 +78,7 @@ def _paged_module(
         variants=[
             {"KERNELS": kind, "DTYPE": dtype, "CACHE": cache, "HEAD_QK": head_qk, "HEAD_V": head_v, **more}
             for dtype in DTYPES
-            for cache in (dtype, "float8_e4m3fn", "float8_e4m3fnuz")
+            for cache in (dtype, *codes)
             for head_qk, head_v in head_sizes
             for more in more_variants
         ],
