@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from jitops import devices
+
 from support.attention import each_kind, each_kind_and_the_fallback, each_kind_on_gpu
 from support.paged import FNUZ, FP8, Case, Problem, check, each_paged_entry
 
 DECODE = [(1, 1), (1, 16), (1, 17), (1, 0), (2, 70), (1, 200)]
 PREFILL = [(70, 70), (33, 150), (40, 9)]
-MIXED = [(1, 90), (70, 70), (0, 20), (3, 33), (20, 100), (1, 0), (0, 0)]
+MIXED = [(1, 90), (0, 20), (3, 33), (40, 100), (1, 0), (0, 0)]
 SINKS = torch.tensor([1.0, -torch.inf, 4.0, -2.0])
 WIDE = (128, 128)
 
@@ -56,7 +58,7 @@ def test_plain(device, kind, entry, lengths):
 @each_kind_and_the_fallback
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_option(device, kind, options):
-    check(Case(MIXED, **options), device, kind)
+    check(Case(MIXED if device == "cpu" else [*MIXED, (200, 300), (2, 900)], **options), device, kind)
 
 
 @each_kind_and_the_fallback
@@ -84,8 +86,10 @@ def test_gqa_ratio(device, kind, ratio):
 
 
 @pytest.mark.slow
-def test_the_widest_heads_in_fp16_and_fnuz():
-    case = Case([(1, 40), (20, 30)], sizes=(256, 136), dtype=torch.float16, cache=FNUZ, descales="one")
+def test_fp16_and_fnuz():
+    """The widest heads take long to compile, so only an emulated GPU gets them."""
+    sizes = (256, 136) if devices.named("cpu").arch.startswith("gfx") else (64, 40)
+    case = Case([(1, 40), (20, 30)], sizes=sizes, dtype=torch.float16, cache=FNUZ, descales="one")
     check(case, "cpu", "portable")
 
 

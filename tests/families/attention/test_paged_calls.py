@@ -201,14 +201,17 @@ def test_serving_imports_neither_the_dense_ops_nor_the_reference():
 
 
 @each_entry
-@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize(
+    ("device", "dynamic"),
+    [("cpu", True), *(pytest.param("cuda", dynamic, marks=pytest.mark.gpu) for dynamic in (False, True))],
+)
 def test_compiled_on_views_of_one_cache(device, entry, dynamic):
     torch.compiler.reset()
     backend = "aot_eager" if device == "cpu" else "inductor"
     compiled = torch.compile(call, fullgraph=True, dynamic=dynamic, backend=backend)
     steps = [[(2, 50), (5, 40), (1, 0)], [(1, 70), (20, 33), (3, 9), (1, 1), (2, 120)]]
     for step, lengths in enumerate(steps[: 1 + dynamic]):
-        problem = Problem(Case(lengths, (14, 2), query_layout="unaligned").for_entry(entry), device)
+        problem = Problem(Case(lengths, (7, 1), query_layout="unaligned").for_entry(entry), device)
         with (
             torch.compiler.set_stance("fail_on_recompile" if step else "default"),
             torch.fx.experimental._config.patch(

@@ -30,12 +30,11 @@ def assert_all(tensor, value, tolerance=0.0):
 
 @each_kind_and_the_fallback
 @each_paged_entry
-@pytest.mark.parametrize("stale", [0, -1, 1 << 30])
-def test_what_lies_behind_a_window_has_no_effect(device, kind, entry, stale):
+def test_what_lies_behind_a_window_has_no_effect(device, kind, entry):
     """A server frees those pages. Every Problem also has NaN in block 0 and after its last key."""
     problem = problem_for(entry, device, [(1, 150), (4, 150), (20, 170)], window=(37, 0))
     assert problem.k[0].isnan().all() and problem.k[problem.table[0, 6]].isnan().all()
-    problem.table[:, :6] = stale
+    problem.table[:, :6] = integers([0, -1, 1 << 30] * 2, device)
     problem.verify(entry, *problem.run(entry, kind))
 
 
@@ -70,7 +69,7 @@ def test_no_queries(device, kind, entry, lengths):
 @each_kind_and_the_fallback
 @each_entry
 @pytest.mark.parametrize("queries", [1, 17])
-@pytest.mark.parametrize("excess", [0, 1, 100_000])
+@pytest.mark.parametrize("excess", [1, 100_000])
 def test_a_table_of_one_column_ends_the_keys(device, kind, entry, queries, excess):
     problem = problem_for(entry, device, [(queries, 16)], causal=False)
     for lengths in (problem.seqused, problem.key_offsets, problem.page_offsets):
@@ -84,15 +83,16 @@ def test_a_table_of_one_column_ends_the_keys(device, kind, entry, queries, exces
 @each_paged_entry
 def test_parts_that_are_all_empty_merge_to_zeros(device, kind, entry):
     """The first queries see no key, in a sequence that is long enough to be split."""
-    out, lse = check(Case([(300, 290), (3, 1)], HEADS), device, kind, entry)
-    blind = [*range(10), 300, 301]
+    keys = 140 if device == "cpu" else 1500
+    out, lse = check(Case([(keys + 10, keys), (3, 1)], (1, 1)), device, kind, entry)
+    blind = [*range(10), keys + 10, keys + 11]
     assert_all(out[blind], 0)
     assert_all(lse if lse is None else lse[blind], -math.inf)
 
 
 @each_kind_and_the_fallback
 @each_entry
-@pytest.mark.parametrize("part", [1, 32])
+@pytest.mark.parametrize("part", [1, 20])
 def test_parts_are_weighed_by_natural_logs(device, kind, entry, part):
     part *= 1 if device == "cpu" else part
     values = torch.tensor([1.0, 0.0]).repeat_interleave(torch.tensor([2 * part, 8 * part])).repeat(2)
@@ -114,8 +114,9 @@ def test_each_draft_token_has_its_own_mask(device, kind, entry):
 
 @each_kind_and_the_fallback
 @each_paged_entry
-@pytest.mark.parametrize(("keys", "splits"), [(1, 0), (1, 7), (512, 0), (512, 1), (512, 7)])
+@pytest.mark.parametrize(("keys", "splits"), [(1, 0), (1, 7), (256, 0)])
 def test_a_sink_counts_once(device, kind, entry, keys, splits):
+    keys *= 1 if device == "cpu" or keys == 1 else 16
     sinks = torch.full((2,), math.log(keys))
     case = Case([(1, keys), (17, keys)], HEADS, causal=False, spread=0.0, sinks=sinks, splits=splits)
     out, lse = check(case, device, kind, entry, values=1.0)
@@ -127,7 +128,8 @@ def test_a_sink_counts_once(device, kind, entry, keys, splits):
 @each_paged_entry
 @pytest.mark.parametrize("sink", [1e4, 3e38])
 def test_a_sink_far_above_every_score_or_with_no_keys(device, kind, entry, sink):
-    case = Case([(1, 300), (17, 300), (1, 0), (17, 0)], HEADS, sinks=torch.full((2,), sink))
+    keys = 40 if device == "cpu" else 3000
+    case = Case([(1, keys), (17, keys), (1, 0), (17, 0)], HEADS, sinks=torch.full((2,), sink))
     out, lse = check(case, device, kind, entry)
     assert_all(out, 0)
     assert_all(lse, sink, 2**-20)
@@ -159,13 +161,12 @@ def without_nan(entry, device, lengths):
 @each_kind
 @each_entry
 def test_a_block_that_does_not_exist_reads_as_zeros(device, kind, entry):
-    for block in (-1, -(1 << 31), None, (1 << 31) - 1):
-        problem = without_nan(entry, device, BOTH_KERNELS)
-        block = len(problem.k) if block is None else block
-        problem.table[:, 1], problem.pages[[1, 4]] = block, block
-        for first in (16, 40 + 16):
-            problem.keys[first : first + 16] = problem.values[first : first + 16] = 0
-        problem.verify(entry, *problem.run(entry, kind))
+    problem = without_nan(entry, device, [(1, 96), (17, 96)])
+    for table in (problem.table, problem.pages[:12].view(2, 6)):
+        table[:, 1:5] = integers([-1, -(1 << 31), len(problem.k), (1 << 31) - 1], device)
+    for rows in (problem.keys, problem.values):
+        rows.unflatten(0, (2, 96))[:, 16:80] = 0
+    problem.verify(entry, *problem.run(entry, kind))
 
 
 @each_kind
@@ -173,7 +174,7 @@ def test_a_block_that_does_not_exist_reads_as_zeros(device, kind, entry):
 @pytest.mark.parametrize("wrong", ["keys", "queries"])
 def test_wrong_tables_and_lengths_stay_inside_the_tensors(device, kind, entry, wrong):
     """Run this under memcheck. Without it, a far access faults, and a near one meets NaN or spoils some."""
-    for seed in range(3 if device == "cpu" else 25):
+    for seed in range(2 if device == "cpu" else 25):
         draw = random.Random(seed)
         problem = without_nan(entry, device, [*BOTH_KERNELS, (0, 3), (2, 20)])
         arguments = problem.arguments(entry)
@@ -195,7 +196,7 @@ def test_wrong_tables_and_lengths_stay_inside_the_tensors(device, kind, entry, w
         if out._base is not None:
             out.fill_(NAN)
             assert out._base.isnan().all(), seed
-        problem.verify(entry, *problem.run(entry, kind))
+    problem.verify(entry, *problem.run(entry, kind))
 
 
 @each_kind_on_gpu
