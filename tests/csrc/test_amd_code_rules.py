@@ -23,5 +23,10 @@ def test_each_rule_can_be_broken(project):
     target, matrix, scratch, *rest = faults_of(library, "attention", {"DTYPE": "bfloat16"}, "gfx950")
     assert (target, matrix) == ("bad is for gfx942", "bad has no MFMA") and scratch.endswith("of scratch")
     assert rest == ["bad has too few 16-byte loads", "it lacks v_cvt_pk_bf16_f32"]
+    assert faults_of(library, "mla", {}, "gfx942") == [
+        matrix,
+        scratch,
+        "bad does not read the cache with wide global loads",
+    ]
     assert "it uses v_cvt_pk_fp8_f32" in faults_of(library, "quant", {"CODE": "float8_e4m3fnuz"}, "gfx950")
     assert "it lacks v_cvt_f32_fp8" in faults_of(library, "proj_rope", {"DTYPE": "float32"}, "gfx950")

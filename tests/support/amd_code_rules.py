@@ -6,7 +6,8 @@ from support.amd_code import kernels_of
 
 NATIVE_FP8 = {"gfx942": "float8_e4m3fnuz", "gfx950": "float8_e4m3fn"}
 
-_HOUSEKEEPING = re.compile(r"fill_padding|sum_parts|shorten_sequences|reset_scale")
+_HOUSEKEEPING = re.compile(r"fill_padding|sum_parts|shorten_sequences|reset_scale|list|copy_rows")
+_OVER_A_CACHE = ("paged_attention", "mla")
 # For layouts and options that the main kernels do not take.
 _FALLBACKS = re.compile(r".*_(strided|unaligned|general)")
 _ACCESS_BYTES = {
@@ -33,12 +34,18 @@ def _kernel_faults(kernel, module, arch):
         yield f"is for {kernel.target}"
     if _HOUSEKEEPING.fullmatch(kernel.name):
         return
-    if module.startswith("attention") and not kernel.count("v_mfma_.*"):
+    attends = module.startswith("attention") or (module in _OVER_A_CACHE and kernel.name != "merge")
+    if attends and not kernel.count("v_mfma_.*"):
         yield "has no MFMA"
     if _FALLBACKS.fullmatch(kernel.name):
         return
     if kernel.scratch_bytes:
         yield f"uses {kernel.scratch_bytes} bytes of scratch"
+    if module in _OVER_A_CACHE:
+        # One kernel has the loads for any alignment, and an fp8 cache's eight elements are 8 bytes.
+        if kernel.count("flat_load_dword.*") or not kernel.count("global_load_dwordx[24]"):
+            yield "does not read the cache with wide global loads"
+        return
     # A dequantiser reads fewer bytes than it writes. A rotation has narrow loads for each type of table.
     access = "store" if kernel.name.startswith("dequantize") else "load"
     if _wide_share(kernel, access) <= (0 if module in ("rope", "kv_cache") else 0.5):

@@ -10,7 +10,7 @@
 
 namespace attention::paged {
 
-extern "C" __global__ void __launch_bounds__(DecodeTiling::kThreads, DecodeTiling::kResident)
+extern "C" __global__ void __launch_bounds__(DecodeTiling::kThreads, portable::kOccupancy<DecodeTiling>)
     decode(Plan plan) {
   DecodeSchedule<DecodeTiling> schedule(plan);
   for (Piece piece; schedule.next(piece);) {

@@ -27,6 +27,10 @@ JITOPS_DEVICE Run<Type> read_run(const Type* from, bool exists) {
         "{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2];}"
         : "+r"(words[0]), "+r"(words[1])
         : "l"(from), "r"(int(exists)));
+#elif defined(__HIP_DEVICE_COMPILE__)
+  // A shuffled address would get a flat load, for which every wait for shared memory waits too.
+  using Words = uint32_t __attribute__((ext_vector_type(sizeof run / 4)));
+  if (exists) run = jitops::bit_cast<Run<Type>>(*(const __attribute__((address_space(1))) Words*)from);
 #else
   if (exists) run = jitops::load<8>(from);
 #endif

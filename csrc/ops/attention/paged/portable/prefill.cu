@@ -6,7 +6,7 @@ namespace attention::paged::portable {
 
 using T = Tiling<true>;
 
-extern "C" __global__ void __launch_bounds__(T::kThreads, T::kResident) prefill(Plan plan) {
+extern "C" __global__ void __launch_bounds__(T::kThreads, kOccupancy<T>) prefill(Plan plan) {
   jitops::await_previous_kernel();
   uint32_t& next = *shared_at<uint32_t>(T::kClaimAt);
   for (int place = blockIdx.x; place < plan.list.counts->listed; place = next) {

@@ -28,12 +28,12 @@ inline constexpr Shape kWide = kIsLatent       ? Shape{2, 16, kLatentPanels, 32,
                                : kHeadQK > 128 ? Shape{4, 16, 1, 32, 2}
                                                : Shape{4, 32, 1, kHeadQK == 64 ? 64 : 32, 2};
 #elif defined(JITOPS_TILES_MFMA)
-// They have not been timed.
-inline constexpr Shape kNarrow = kIsLatent        ? Shape{1, 16, kLatentPanels, 32, 2}
-                                 : kHeadQK == 256 ? Shape{1, 16, 2, 32, 4}
-                                                  : Shape{1, 16, 1, 32, 8};
-inline constexpr Shape kWide =
-    kIsLatent ? Shape{4, 16, kLatentPanels, 32, 1} : Shape{4, kHeadQK > 128 ? 16 : 32, 1, 32, 2};
+// They have not been timed. Four waves to a compute unit have 512 registers each, and eight have 256.
+inline constexpr Shape kNarrow = kIsLatent        ? Shape{1, 16, kLatentPanels, 32, 1}
+                                 : kHeadQK == 256 ? Shape{1, 16, 2, 32, 2}
+                                                  : Shape{1, 16, 1, 32, kHeadQK == 64 ? 8 : 4};
+inline constexpr Shape kWide = kIsLatent ? Shape{1, 32, kLatentPanels, 32, 1}
+                                         : Shape{4, kHeadQK == 64 ? 32 : 16, 1, 32, kHeadQK > 128 ? 1 : 2};
 #else
 inline constexpr Shape kNarrow{JITOPS_WAVE_SIZE, 1, 1, 16, 16}, kWide{JITOPS_WAVE_SIZE, 1, 1, 16, 8};
 #endif
@@ -62,5 +62,13 @@ struct Tiling {
   static constexpr int kFitting = kSharedKiB * 1024 / (kSharedBytes + (kCopiesDirectly ? 1024 : 0));
   static constexpr int kResident = kTeamSize == 1 || kShape.resident < kFitting ? kShape.resident : kFitting;
 };
+
+// The second launch bound. CUDA's counts blocks, but HIP's the waves on each of a compute unit's four SIMDs.
+template <class T>
+#if defined(JITOPS_HIP)
+inline constexpr int kOccupancy = (T::kResident * T::kThreads / JITOPS_WAVE_SIZE + 3) / 4;
+#else
+inline constexpr int kOccupancy = T::kResident;
+#endif
 
 }  // namespace attention::paged::portable

@@ -6,7 +6,7 @@ namespace attention::paged::portable {
 
 using T = Tiling<true>;
 
-extern "C" __global__ void __launch_bounds__(T::kThreads, T::kResident) wide_decode(Plan plan) {
+extern "C" __global__ void __launch_bounds__(T::kThreads, kOccupancy<T>) wide_decode(Plan plan) {
   DecodeSchedule<T> schedule(plan);
   for (Piece piece; schedule.next(piece);) Attender<T>(plan, piece).run();
 }
