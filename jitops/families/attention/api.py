@@ -54,7 +54,8 @@ def flash_attn_func(
     Returns the [B, Sq, H, Dv] output, or with return_lse a tuple of that and the float32 [B, H, Sq] LSE.
     cu_seqlens_q and cu_seqlens_kv are running totals of the lengths in use: later rows are padding.
     """
-    _check_hints(how_v3_bf16_cvt, num_splits)
+    if how_v3_bf16_cvt != 1 or num_splits != 0:
+        _check_hints(how_v3_bf16_cvt, num_splits)
     if sink_ptr is not None:
         sink_ptr = inputs.sinks(sink_ptr)
     scoring = usual(q, k, v, 4, softmax_scale, causal, window_size, causal_align)
@@ -120,7 +121,8 @@ def flash_attn_varlen_func(
     cu_seqlens_* are running totals of the lengths. The padded ones, if given, say where each sequence starts.
     With block_table, k and v are [blocks, page, Hk, D].
     """
-    _check_hints(how_v3_bf16_cvt, num_splits)
+    if how_v3_bf16_cvt != 1 or num_splits != 0:
+        _check_hints(how_v3_bf16_cvt, num_splits)
     if sink_ptr is not None:
         sink_ptr = inputs.sinks(sink_ptr)
     if block_table is not None:

@@ -116,8 +116,10 @@ def _unusual_options(q: Tensor, mask: Tensor | None, dropout_p: float, is_causal
 
 def _leading_sizes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[int, ...] | None:
     """The result's sizes before its last two, or None if the shapes do not suit."""
-    (*of_q, rows, width), (*of_k, keys, key_width), (*of_v, values, _) = q.shape, k.shape, v.shape
-    if width != key_width or keys != values or rows == 0 or keys == 0:
+    shapes = list(q.shape), list(k.shape), list(v.shape)
+    of_q, of_k, of_v = shapes[0][:-2], shapes[1][:-2], shapes[2][:-2]
+    (rows, width), (keys, key_width) = shapes[0][-2:], shapes[1][-2:]
+    if width != key_width or keys != shapes[2][-2] or rows == 0 or keys == 0:
         return None
     if enable_gqa:
         if not (of_q and of_k and of_v) or of_k[-1] != of_v[-1] or of_k[-1] == 0 or of_q[-1] % of_k[-1] != 0:
@@ -134,8 +136,8 @@ def _leading_sizes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[i
 
 
 def _broadcasts(mask: Tensor, shape: tuple[int, ...]) -> bool:
-    pairs = zip(mask.shape[::-1], shape[::-1], strict=False)
-    return mask.ndim <= len(shape) and all(own == 1 or own == size for own, size in pairs)
+    dims = range(-mask.ndim, 0)
+    return mask.ndim <= len(shape) and all(mask.shape[i] == 1 or mask.shape[i] == shape[i] for i in dims)
 
 
 def _as_batch(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:

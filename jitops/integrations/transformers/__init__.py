@@ -3,14 +3,14 @@
 Importing this registers the name "jitops", so `attn_implementation="jitops"` works too.
 """
 
+from jitops.integrations.transformers.version import transformers
+
+# isort: split
 from typing import TypeVar
 
 from torch import nn
 
 from jitops.build import messages
-from jitops.integrations.transformers.version import transformers
-
-# isort: split
 from jitops.integrations.transformers import attention, masking, swaps
 from jitops.integrations.transformers.swaps import swaps_in
 
