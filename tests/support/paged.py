@@ -218,12 +218,13 @@ class Problem:
         assert taken == ([] if kind == "fallback" else [kind if is_aligned else "portable"])
         return results
 
-    def _attend_once(self, b, q, k, v, slopes_from_first):
+    def _attend_once(self, b, q, k, v, is_unified):
         """Textbook attention, all in the dtype of q: the output, the LSE, and the sum of the terms' sizes."""
         case, (queries, heads, _), (keys, key_heads, _) = self.case, q.shape, k.shape
+        descales = self.descales if case.cache or is_unified else [None] * 3
         q_scale, k_scale, v_scale = (
             1.0 if x is None else x.double().expand(len(case.lengths), key_heads)[b, :, None, None]
-            for x in self.descales
+            for x in descales
         )
         q, k, v = q.transpose(0, 1).reshape(key_heads, -1, q.shape[-1]), k.transpose(0, 1), v.transpose(0, 1)
         scores = (
@@ -234,7 +235,7 @@ class Problem:
         seen, behind = self._visible(queries, keys, self.device)
         if self.slopes is not None:
             slopes = self.slopes.double().expand(len(case.lengths), heads)[b, :, None, None]
-            gain = torch.arange(queries, device=self.device)[:, None] if slopes_from_first else 0
+            gain = torch.arange(queries, device=self.device)[:, None] if is_unified else 0
             scores = scores + (slopes * (gain - behind.abs())).to(q.dtype)
         sinks = q.new_full((heads,), -torch.inf) if self.sinks is None else self.sinks.to(q.dtype)
         scores = torch.cat(
@@ -247,13 +248,13 @@ class Problem:
         )
         return out.transpose(0, 1), scores.logsumexp(-1).T, sizes.transpose(0, 1)
 
-    def in_torch(self, dtype, slopes_from_first=False):
+    def in_torch(self, dtype, is_unified=False):
         sides = (
             self.q[: self.rows].float().to(dtype).split(self.query_counts),
             *(x.to(dtype).split(self.key_counts) for x in (self.keys, self.values)),
         )
         parts = [
-            self._attend_once(b, q, k, v, slopes_from_first)
+            self._attend_once(b, q, k, v, is_unified)
             for b, (q, k, v) in enumerate(zip(*sides, strict=True))
             if len(q)
         ]

@@ -215,7 +215,8 @@ def test_errors(new):
         (ValueError, "cache_seqlens", {"cache_seqlens": pair[:1]}),
         (ValueError, "cache_batch_idx", {"cache_batch_idx": pair[:1]}),
         (TypeError, "cache_leftpad", {"cache_leftpad": pair.long()}),
-        (ValueError, "cu_seqlens_k_new", {"cu_seqlens_k_new": pair, "k": None, "v": None}),
+        (TypeError, "attention_chunk", {"attention_chunk": None, "causal": False}),
+        (TypeError, "window_size", {"window_size": (None, None)}),
         (ValueError, "cu_seqlens_q", {"cu_seqlens_q": pair}),
     ]:
         with pytest.raises(error, match=name):

@@ -60,6 +60,8 @@ FAULTS = [
     ("softcap", ValueError, lambda _: -1.0),
     ("window_size", ValueError, lambda _: (-2, 0)),
     ("window_size", ValueError, lambda _: (1,)),
+    ("window_size", TypeError, lambda _: (1.5, 0)),
+    ("max_seqlen_q", TypeError, lambda _: 1.5),
     ("num_splits", ValueError, lambda _: -1),
     ("alibi_slopes", ValueError, lambda _: torch.ones(3)),
     ("alibi_slopes", TypeError, lambda _: torch.ones(4).half()),
@@ -148,6 +150,30 @@ def test_unified_attention_as_vllm_calls_it(device, kind):
         "softcap": 0,
     }
     problem.verify("unified", *problem.run("unified", kind, **spare))
+
+
+@each_kind_and_the_fallback
+@pytest.mark.parametrize("cache", [None, FP8], ids=["16-bit", "fp8"])
+def test_kvcache_as_sglang_calls_it(device, kind, cache):
+    """With offsets of new keys but no new keys, and with descales for the tensors that are not fp8."""
+    problem = Problem(Case([(1, 20), (3, 5)], sizes=(128, 128), cache=cache, descales="one"), device)
+    spare = {"cu_seqlens_k_new": problem.key_offsets, "q_descale": torch.tensor(3.0, device=device)}
+    problem.verify("kvcache", *problem.run("kvcache", kind, **spare))
+
+
+@pytest.mark.parametrize("entry", PAGED_ENTRIES)
+@pytest.mark.parametrize("window", [torch.tensor([7, 1]), (7, 1, 0), [*torch.tensor([7, 1])]], ids=repr)
+def test_a_window_has_the_forms_of_dense_attention(entry, window):
+    """flash-attention's own tests pass a tensor."""
+    problem = Problem(Case([(1, 20), (3, 15)], causal=False, window=(7, 1)), "cpu")
+    problem.verify(entry, *problem.run(entry, "portable", window_size=window))
+
+
+@each_entry
+@pytest.mark.parametrize("hint", [None, torch.empty((), device="meta")], ids=["None", "tensor"])
+def test_max_seqlen_q_may_be_none_or_a_tensor_that_is_not_read(entry, hint):
+    problem = Problem(SMALL.for_entry(entry), "cpu")
+    problem.verify(entry, *problem.run(entry, "portable", max_seqlen_q=hint))
 
 
 @each_kind_and_the_fallback

@@ -100,6 +100,12 @@ class Call {
     p.descales = {descale("q_descale", q), descale("k_descale", k), descale("v_descale", v)};
   }
 
+  // Servers pass their layer's scales whatever the dtypes are, to functions that apply them to fp8 alone.
+  void keep_descales_of_fp8() {
+    if (q_.is<Element>()) p.descales.q = {};
+    if (!kIsQuantised) p.descales.k = p.descales.v = {};
+  }
+
   // [B, H, S], or [H, total] if packed. With `heads_last`, those two dimensions swap.
   void set_lse(const char* name, Optional<MutTensor> lse, bool heads_last = false) {
     if (!lse) return;

@@ -87,6 +87,7 @@ void kvcache_attention_into(MutTensor out, Optional<MutTensor> softmax_lse, Tens
   JITOPS_CHECK(attention_chunk >= 0, "attention_chunk must be 0 or more, not ", attention_chunk);
   p.chunk = int(rows::smaller(attention_chunk, kUnbounded));
   call.set_descales(q_descale, k_descale, v_descale);
+  call.keep_descales_of_fp8();
   call.set_splits("num_splits", num_splits);
   call.set_lse("softmax_lse", softmax_lse);
   p.scale = checked_scale("softmax_scale", softmax_scale);

@@ -35,10 +35,9 @@ void mla_decode_into(MutTensor o, Optional<MutTensor> lse, Tensor q, Tensor kv_b
   call.set_splits("num_kv_splits", num_kv_splits);
   call.set_lse("lse", lse, true);
   p.scale = checked_scale("sm_scale", sm_scale);
-  // vLLM passes its layer's scales whatever the dtypes are, and relies on their applying to fp8 alone.
-  const auto query_scale = call.descale("q_scale", q_scale), cache_scale = call.descale("kv_scale", kv_scale);
-  if (!q.is<Element>()) p.descales.q = query_scale;
-  if (kIsQuantised) p.descales.k = p.descales.v = cache_scale;
+  p.descales.q = call.descale("q_scale", q_scale);
+  p.descales.k = p.descales.v = call.descale("kv_scale", kv_scale);
+  call.keep_descales_of_fp8();
   p.fills_padding = bool(lse);
   call.run(max_seqlen_q);
 }

@@ -13,6 +13,7 @@ HALVES = (torch.bfloat16, torch.float16)
 CODES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 # What an op raises when its table cannot read a tensor, or has no library for it.
 REFUSALS = (TypeError, ValueError, IndexError)
+_NO_HINT = 1 << 29  # more than q has rows
 
 
 def result_dtype(q: Tensor) -> torch.dtype:
@@ -32,9 +33,20 @@ def default_scale(q: Tensor) -> Any:
 def window_sides(window_size: Any, causal: bool) -> tuple[int, int]:
     if window_size is None:
         return -1, 0 if causal else -1
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise ValueError(f"window_size must be (left, right), not {window_size!r}")
-    return window_size[0], 0 if causal else window_size[1]
+    if isinstance(window_size, (tuple, list)) and len(window_size) == 2:
+        left, right = window_size[0], 0 if causal else window_size[1]
+        if isinstance(left, int) and isinstance(right, int):
+            return left, right
+    from jitops.families.attention.inputs import mask  # only here, since it would slow every first call
+
+    return mask(causal, window_size, "bottom_right")[:2]
+
+
+def most_queries(hint: Any) -> Any:
+    """Reading a tensor would wait for the GPU, and no result depends on the hint."""
+    if isinstance(hint, int):
+        return hint
+    return _NO_HINT if hint is None or isinstance(hint, Tensor) else hint
 
 
 def blame(q: Tensor, out: tuple[str, Tensor] | None, **caches: Tensor) -> None:

@@ -99,19 +99,21 @@ def flash_attn_with_kvcache(
     lengths, more_keys = (
         (cache_seqlens, 0) if isinstance(cache_seqlens, Tensor) else (None, _count(cache_seqlens))
     )
-    if cu_seqlens_k_new is not None and k is None:
-        raise ValueError("cu_seqlens_k_new is given, but k is not")
+    if k is None:
+        cu_seqlens_k_new = (
+            None  # as in FlashAttention-3, to which SGLang passes all of the keys' offsets there
+        )
     try:
         if k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
             from jitops.families.kv_cache.append import append_to_cache
 
             if cache_seqlens is None:
                 raise ValueError("to append or to rotate, cache_seqlens must be given")
+            is_masked = left >= 0 or right >= 0 or integer("attention_chunk", attention_chunk) > 0
             q = append_to_cache(
                 q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
                 cache_leftpad, _one_table(block_table, page_table), cu_seqlens_q, cu_seqlens_k_new,
-                rotary_seqlens, rotary_interleaved, left >= 0 or right >= 0 or attention_chunk > 0,
-                k_descale, v_descale,
+                rotary_seqlens, rotary_interleaved, is_masked, k_descale, v_descale,
             )  # fmt: skip
             if k is not None and cu_seqlens_k_new is None:
                 more_keys += k.shape[1]
@@ -119,7 +121,7 @@ def flash_attn_with_kvcache(
         kvcache_attention_into(
             out, lse, q, k_cache, v_cache, lengths, cache_batch_idx, cache_leftpad, block_table, page_table,
             cu_seqlens_q, cu_seqlens_k_new, q_descale, k_descale, v_descale, alibi_slopes, s_aux, more_keys,
-            0 if max_seqlen_q is None else max_seqlen_q,
+            arguments.most_queries(max_seqlen_q),
             arguments.default_scale(q) if softmax_scale is None else softmax_scale,
             left, right, attention_chunk, softcap, num_splits,
         )  # fmt: skip

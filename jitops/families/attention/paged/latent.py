@@ -76,8 +76,8 @@ def mla_decode_fwd(
     try:
         mla_decode_into(
             o, lse, q, kv_buffer, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, q_scale, kv_scale,
-            max_seqlen_q, page_size, _DEFAULT_SCALE if sm_scale is None else sm_scale, causal,
-            0 if num_kv_splits is None else num_kv_splits,
+            arguments.most_queries(max_seqlen_q), page_size, _DEFAULT_SCALE if sm_scale is None else sm_scale,
+            causal, 0 if num_kv_splits is None else num_kv_splits,
         )  # fmt: skip
     except arguments.REFUSALS:
         arguments.blame(q, ("o", o), kv_buffer=kv_buffer)

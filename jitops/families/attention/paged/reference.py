@@ -58,6 +58,10 @@ def _descaled(rows: Tensor, descale: Tensor | None, b: int) -> Tensor:
     return rows * factors.repeat_interleave(len(rows) // len(factors))[:, None, None]
 
 
+def _if_fp8(descales: Sequence[Tensor | None], *tensors: Tensor) -> list[Tensor | None]:
+    return [x if of.element_size() == 1 else None for x, of in zip(descales, tensors, strict=True)]
+
+
 def _attend_to(
     q: Tensor, k: Tensor, v: Tensor, i: Tensor, shift: int, b: int, how: _Scoring
 ) -> tuple[Tensor, Tensor]:
@@ -148,7 +152,7 @@ def kvcache_attention_into(*arguments: Any) -> None:
     ends += (0 if lengths is None else lengths) + (0 if new_offsets is None else new_offsets.diff())
     firsts = [0] * len(queries) if starts is None else starts.tolist()
     cache = _Cache(k, v, table, firsts, ends.tolist(), None if entries is None else entries.tolist())
-    how = _Scoring(scale, left, right, cap, slopes, sinks, descales, chunk=chunk)
+    how = _Scoring(scale, left, right, cap, slopes, sinks, _if_fp8(descales, q, k, v), chunk=chunk)
     _attend(out, None if lse is None else lse.mT, q, queries, cache, how, True)
 
 
@@ -158,8 +162,6 @@ def mla_decode_into(*arguments: Any) -> None:
     batch, positions = len(offsets) - 1, page_offsets.long() * page
     ends = positions[1 : batch + 1] + (tails[:batch].long() - page if page > 1 else 0)
     cache = _Cache(kv, kv[..., : out.shape[-1]], pages[None], positions.tolist(), ends.tolist(), [0] * batch)
-    descales = [
-        x if of.element_size() == 1 else None for x, of in ((q_scale, q), (kv_scale, kv), (kv_scale, kv))
-    ]
+    descales = _if_fp8((q_scale, kv_scale, kv_scale), q, kv, kv)
     how = _Scoring(scale, -1, 0 if causal else -1, descales=descales)
     _attend(out, lse, q, _packed(offsets), cache, how, lse is not None)

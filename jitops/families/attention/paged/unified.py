@@ -74,7 +74,7 @@ def unified_attention(
     try:
         unified_attention_into(
             result, q, k, v, cu_seqlens_q, seqused_k, block_table, q_descale, k_descale, v_descale,
-            alibi_slopes, sinks, max_seqlen_q, softmax_scale, left, right, softcap,
+            alibi_slopes, sinks, arguments.most_queries(max_seqlen_q), softmax_scale, left, right, softcap,
             output_scale is not None,
         )  # fmt: skip
     except REFUSALS:

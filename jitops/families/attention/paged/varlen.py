@@ -77,7 +77,7 @@ def paged_varlen(
             out = arguments.new_out(q, given("v", v))
         paged_varlen_attention_into(
             out, lse, q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, cu_seqlens_q_padded, alibi_slopes,
-            sink_ptr, max_seqlen_q, scale, *mask, logits_soft_cap, num_splits,
+            sink_ptr, arguments.most_queries(max_seqlen_q), scale, *mask, logits_soft_cap, num_splits,
         )  # fmt: skip
     except arguments.REFUSALS:
         arguments.blame(q, None if out is None else ("out", out), k=k, v=v)
