@@ -36,7 +36,7 @@ struct Target {
 };
 
 // What a block tells the merge of a part that it has done.
-struct Part {
+struct alignas(16) Part {
   int count, index;  // of the tile's parts. A count of 0 means that there is nothing to merge.
   int first_slot, base_slot, slot_stride;
   Target target;

@@ -28,6 +28,7 @@ class Ring {
   JITOPS_DEVICE Ring(const Plan& plan, const Piece& piece)
       : p_(plan.p),
         whole_chunks_(plan.whole_chunks),
+        policy_(eviction_policy(plan)),
         finder_(plan, piece),
         key_(piece.keys.begin),
         end_(piece.keys.end) {
@@ -80,16 +81,32 @@ class Ring {
     if (finder_.is_in_table(key)) ValueCopy<int32_t>().start(entry_in(stage), finder_.in_table(key), true);
   }
 
+  // Rows that no other block reads are the first to leave L2, which so keeps the tables and the parts.
+  static JITOPS_DEVICE uint64_t eviction_policy(const Plan& plan) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return plan.tile_columns.value == 1 ? first : normal;
+  }
+
+  JITOPS_DEVICE void copy(char* to, const char* from, bool exists) const {
+    asm volatile(
+        "{.reg .pred p; setp.eq.b32 p, %2, 0;"
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3;}" ::"r"(
+            uint32_t(__cvta_generic_to_shared(to))),
+        "l"(from), "r"(int(exists)), "l"(policy_));
+  }
+
   template <int Panels>
-  static JITOPS_DEVICE void copy_chunks(char* to, const Stored* own, int width) {
+  JITOPS_DEVICE void copy_chunks(char* to, const Stored* own, int width) const {
     const int row = threadIdx.x / 8, first = threadIdx.x % 8 * 16,
               bytes_left = width * sizeof(Stored) - first;
     repeat<T::kStep / 4>([&](int pass) {
       const auto* from = reinterpret_cast<const char*>(row_of_lane(own, row + 4 * pass));
       repeat<Panels>([&](int panel) {
         const int byte = panel * T::kLine;
-        copy_in_background(to + further(place_of(row, first), 4 * pass, byte), from + first + byte,
-                           from && byte < bytes_left);
+        copy(to + further(place_of(row, first), 4 * pass, byte), from + first + byte,
+             from && byte < bytes_left);
       });
     });
   }
@@ -113,6 +130,7 @@ class Ring {
 
   const Params& p_;
   const bool whole_chunks_;
+  const uint64_t policy_;
   const KeyFinder finder_;
   int key_;  // of the next step to be asked for
   const int end_;
