@@ -65,11 +65,31 @@ def attention_backward(x: torch.Tensor, _: torch.Tensor) -> Any:
     return import_module("jitops").flash_attn_backward(q, q, q, q, q, lse, causal=True)
 
 
+def _counts() -> torch.Tensor:
+    return torch.tensor([0, 1], dtype=torch.int32, device="cuda")
+
+
+def paged_attention(x: torch.Tensor, _: torch.Tensor) -> Any:
+    q, out, cache, counts = *x[:2].view(2, 1, 64, 128), x[2:].view(-1, 16, 4, 128), _counts()
+    return import_module("jitops").unified_attention(
+        q, cache, cache, out, counts, 1, counts[1:], 1, 0.1, True, (-1, -1), counts[None], 0.0, None, None, None
+    )  # fmt: skip
+
+
+def latent_attention(x: torch.Tensor, _: torch.Tensor) -> Any:
+    rows, out, counts = x[1:10].view(-1, 576), x[0].view(1, 16, 512), _counts()
+    return import_module("jitops").mla.mla_decode_fwd(
+        rows[None, :16], rows[:, None, None], out, counts, counts, counts, counts[1:], 1
+    )
+
+
 # Shipped ops, as functions of a matrix and a row.
 OPS: dict[str, Callable[[torch.Tensor, torch.Tensor], Any]] = {
     "jitops.rms_norm": lambda x, weight: import_module("jitops").rms_norm(x, weight, 1e-6),
     "jitops attention": attention,
     "jitops attention_bwd": attention_backward,
+    "jitops paged": paged_attention,
+    "jitops mla": latent_attention,
 }
 
 

@@ -22,7 +22,7 @@ struct Shape {
 };
 // A row for each variant's head sizes, from narrow to wide, and in it a Shape for each Pass.
 using Shapes = Shape[4][3];
-inline constexpr int kSizeClass = kHeadQK / 64 - 1;
+inline constexpr int kSizeClass = kHeadQK < 256 ? kHeadQK / 64 - 1 : 3;
 
 #if defined(JITOPS_TILES_MMA)
 
