@@ -17,8 +17,8 @@ inline int64_t most_rows(const Params& p) {
 
 class Launches {
  public:
-  // Unless a sequence may have more than kDecodeRows rows and `can_prefill`, all of them decode.
-  Launches(const Params& p, bool can_prefill) : p_(p), plan_{p} {
+  // A sequence of up to `decode_rows` rows decodes, since its time goes to reading keys. Any other prefills.
+  Launches(const Params& p, int decode_rows) : p_(p), plan_{p} {
     const int group = p.heads / p.key_heads;
     JITOPS_CHECK(int64_t(p.queries.rows) * group < kRowLimit, "q has ", p.queries.rows, " rows and ", group,
                  " heads for each key head, but their product must be below 2^30");
@@ -27,18 +27,19 @@ class Launches {
     plan_.chunk = Divisor::of(p.chunk ? p.chunk : 1);
     plan_.whole_chunks = p.aligned && has_whole_chunks(p.k, p.head_qk) && has_whole_chunks(p.v, p.head_v);
     plan_.reads_lengths = p.queries.offsets || p.keys.starts || p.keys.ends || p.keys.offsets || p.keys.tails;
-    prefills_ = can_prefill && most_rows(p) > kDecodeRows;
-    plan_.decode_rows = prefills_ ? kDecodeRows : INT32_MAX;
+    prefills_ = most_rows(p) > decode_rows;
+    plan_.decode_rows = !prefills_                                       ? INT32_MAX
+                        : !p.queries.offsets || has_few_long_sequences() ? 0
+                                                                         : decode_rows;
   }
 
   // T is the kernel's tiling, and start(launch, plan) launches it.
   template <class T, class Start>
   void decode(Start&& start) {
-    if (!p_.batch || !p_.queries.rows || (prefills_ && !p_.queries.offsets)) return;
+    if (!p_.batch || !p_.queries.rows || !plan_.decode_rows) return;
     const int group = plan_.group.value;
-    const int64_t mean_queries = p_.queries.starts ? ceil_div(p_.queries.rows, p_.batch) : p_.queries.rows;
     const int64_t usual_rows =
-        prefills_ ? smaller(group, kDecodeRows) : smaller(most_rows(p_), mean_queries * group);
+        prefills_ ? smaller(group, plan_.decode_rows) : smaller(most_rows(p_), mean_queries() * group);
     const int tile_columns = smaller(ceil_div(usual_rows, T::kRows), kMostTileColumns);
     plan_.tile_columns = Divisor::of(tile_columns);
 
@@ -59,10 +60,13 @@ class Launches {
     if (!p_.batch || !p_.queries.rows || !prefills_) return;
     const int blocks = T::kResident * jitops::multiprocessors();
     const int64_t rows = int64_t(p_.queries.rows) * plan_.group.value * (p_.queries.starts ? 1 : p_.batch);
-    const int64_t tiles = (rows / T::kRows + smaller(p_.batch, rows / kDecodeRows)) * p_.key_heads;
+    const int64_t tiles =
+        (rows / T::kRows + smaller(p_.batch, rows / (plan_.decode_rows + 1))) * p_.key_heads;
     JITOPS_CHECK(tiles < 1 << 30, "attention cannot take ", tiles, " tiles in one call");
-    const bool splits = may_split(2 * kLeastPrefillPart - 1) &&
-                        (p_.queries.offsets || 2 * rows / T::kRows * p_.key_heads <= blocks);
+    // A tile is split if it has twice a block's share of all tiles' keys. Each has at least its own queries'.
+    const double least_keys = plan_.reads_lengths ? mean_queries() - 1 : p_.keys.capacity;
+    const double least_share = least_keys * (rows / T::kRows * p_.key_heads) / blocks;
+    const bool splits = may_split(2 * kLeastPrefillPart - 1) && p_.keys.capacity >= 2 * least_share;
     plan_.list = {nullptr, nullptr, int(tiles + splits * blocks), blocks, T::kStep, Divisor::of(T::kRows)};
     provide(splits * blocks, T::kRows, plan_.list.capacity);
 
@@ -80,6 +84,15 @@ class Launches {
   static bool has_whole_chunks(const Rows<const Stored>& cache, int width) {
     const uint64_t lengths = cache.batch_stride | cache.row_stride | cache.head_stride | width;
     return (reinterpret_cast<uintptr_t>(cache.data) | lengths * sizeof(Stored)) % 16 == 0;
+  }
+
+  int64_t mean_queries() const {
+    return p_.queries.starts ? ceil_div(p_.queries.rows, p_.batch) : p_.queries.rows;
+  }
+
+  // The few that decode among them are then not worth a launch, unless each must take the same kernel always.
+  bool has_few_long_sequences() const {
+    return p_.splits != 1 && p_.batch && p_.batch <= 16 && mean_queries() * plan_.group.value >= 512;
   }
 
   // A captured call's lengths may grow, so only the cache's own size bounds them.

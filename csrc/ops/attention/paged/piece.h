@@ -26,8 +26,8 @@ JITOPS_DEVICE int small_quotient(Integer n, Integer by) {
 JITOPS_DEVICE Span positions_of(const Positions& keys, int b) {
   auto read = [&](const int32_t* array, int i) -> uint32_t { return array ? array[i] : 0; };
   const int start = clamp(keys.unit * read(keys.starts, b), 0, keys.capacity);
-  const int end = keys.unit * read(keys.ends, b) + read(keys.offsets, b + 1) - read(keys.offsets, b) +
-                  read(keys.tails, b) + keys.more;
+  const int end = keys.unit * uint32_t(smaller(read(keys.ends, b), kUnbounded)) + read(keys.offsets, b + 1) -
+                  read(keys.offsets, b) + read(keys.tails, b) + keys.more;
   return {start, clamp(end, start, keys.capacity) - start};
 }
 

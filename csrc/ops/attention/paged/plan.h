@@ -9,8 +9,6 @@
 
 namespace attention::paged {
 
-// A sequence of up to this many rows decodes: its time goes to reading keys. Any other prefills.
-inline constexpr int kDecodeRows = 32;
 inline constexpr int kMergeThreads = 128, kListThreads = 128;
 // No prefill is split into parts of fewer keys, and no decode at all if the cache holds no more.
 inline constexpr int kLeastPrefillPart = 512, kShortCache = 128;

@@ -36,7 +36,7 @@ void run(const Params& p) {
     static jitops::Kernel<Plan, Maps> kernel(kName, kName);
     kernel(launch, plan, maps_of(plan));
   };
-  Launches launches(p, !kIsLatent);
+  Launches launches(p, kIsLatent ? INT32_MAX : DecodeTiling::kRows);
   if (kIsLatent) return launches.decode<hopper::Latent>(with_maps);
   launches.decode<DecodeTiling>(decode);  // a few rows gain nothing from Hopper's products of 64
   launches.prefill<hopper::Prefill>(with_maps);
