@@ -72,7 +72,7 @@ def _counts() -> torch.Tensor:
 def paged_attention(x: torch.Tensor, _: torch.Tensor) -> Any:
     q, out, cache, counts = *x[:2].view(2, 1, 64, 128), x[2:].view(-1, 16, 4, 128), _counts()
     return import_module("jitops").unified_attention(
-        q, cache, cache, out, counts, 1, counts[1:], 1, 0.1, True, (-1, -1), counts[None], 0.0, None, None, None
+        q, cache, cache, out, counts, 1, counts[1:], 1, 0.1, True, (-1, -1), counts[None], 0, *[None] * 3
     )  # fmt: skip
 
 

@@ -67,11 +67,13 @@ class Launches {
     const double least_keys = plan_.reads_lengths ? mean_queries() - 1 : p_.keys.capacity;
     const double least_share = least_keys * (rows / T::kRows * p_.key_heads) / blocks;
     const bool splits = may_split(2 * kLeastPrefillPart - 1) && p_.keys.capacity >= 2 * least_share;
-    plan_.list = {nullptr, nullptr, int(tiles + splits * blocks), blocks, T::kStep, Divisor::of(T::kRows)};
-    provide(splits * blocks, T::kRows, plan_.list.capacity);
+    const int capacity = tiles + splits * blocks,
+              per_wave = smaller(ceil_div(tiles, p_.batch), JITOPS_WAVE_SIZE);
+    plan_.list = {nullptr, nullptr, capacity, per_wave, blocks, T::kStep, Divisor::of(T::kRows)};
+    provide(splits * blocks, T::kRows, capacity);
 
-    const int64_t list_blocks = ceil_div(int64_t(plan_.list.capacity) * JITOPS_WAVE_SIZE, kListThreads);
-    list({smaller(list_blocks, 4 * jitops::multiprocessors()), kListThreads, 0, true}, plan_);
+    list({smaller(capacity / per_wave + 1, 16 * jitops::multiprocessors()), JITOPS_WAVE_SIZE, 0, true},
+         plan_);
     start(jitops::Launch{blocks, T::kThreads, T::kSharedBytes, true}, plan_);
     merge(smaller(most_rows(p_), T::kRows));
   }

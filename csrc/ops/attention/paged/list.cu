@@ -12,7 +12,7 @@ class Lister {
   JITOPS_DEVICE explicit Lister(const Plan& plan) : plan_(plan), list_(plan.list) {}
 
   JITOPS_DEVICE void run(int wave, int waves) {
-    const bool writes = threadIdx.x % jitops::kWaveSize == 0;
+    const int lane = threadIdx.x;
     auto weigh = [&](const Sequence& sequence) { return weight_of(sequence); };
     int listed = 0;
     JITOPS_NO_UNROLL
@@ -27,18 +27,26 @@ class Lister {
       }
       // Only wrong offsets make more than there is room for.
       const int count = walk.total() < list_.capacity - listed ? int(walk.total()) : list_.capacity - listed;
+      const int turn = pass_ == kParts ? waves - 1 - wave : wave;
       JITOPS_NO_UNROLL
-      for (int place = pass_ == kParts ? waves - 1 - wave : wave; place < count; place += waves) {
-        const Walk::Found found = walk.find(plan_, place, weigh);
-        const Piece piece =
-            piece_at(Sequence(plan_, found.sequence), place, place - int(found.start), writes);
-        if (writes) list_.pieces[listed + place] = Listed::of(plan_, piece);
+      for (int first = turn * list_.per_wave; first < count; first += waves * list_.per_wave) {
+        // The lanes list adjacent pieces, a sequence at a time.
+        JITOPS_NO_UNROLL
+        for (int place = first, end = smaller(first + list_.per_wave, count); place < end;) {
+          const Walk::Found found = walk.find(plan_, place, weigh);
+          const Sequence sequence(plan_, found.sequence);
+          const int64_t left = found.start + weight_of(sequence) - place;
+          const int own = place + lane;
+          place = left < end - place ? place + int(left) : end;
+          if (own < place)
+            list_.pieces[listed + own] = Listed::of(plan_, piece_at(sequence, own, own - int(found.start)));
+        }
       }
-      for (int slot = count + wave; pass_ == kParts && writes && slot < plan_.parts.slots; slot += waves)
+      for (int slot = count + wave; pass_ == kParts && !lane && slot < plan_.parts.slots; slot += waves)
         plan_.parts.records[slot].count = 0;
       listed += count;
     }
-    if (writes && wave == 0) *list_.counts = {listed, uint32_t(list_.blocks)};
+    if (!lane && !wave) *list_.counts = {listed, uint32_t(list_.blocks)};
   }
 
  private:
@@ -67,7 +75,7 @@ class Lister {
     return (parts > 1) == (pass_ == kParts) ? tiles * parts : 0;
   }
 
-  JITOPS_DEVICE Piece piece_at(const Sequence& sequence, int place, int within, bool records) const {
+  JITOPS_DEVICE Piece piece_at(const Sequence& sequence, int place, int within) const {
     const int count = pass_ == kParts ? parts_of(sequence) : 1, index = within % count;
     const int tiles = tiles_of(sequence), heads = plan_.p.key_heads;
     const Ranked tile = rank_in_sections(tiles * heads - 1 - within / count, tiles, heads, 2 * list_.blocks);
@@ -78,7 +86,7 @@ class Lister {
     const int first = piece.keys.begin + index * length;
     const Part part =
         piece.become_part({count, index, place - index, place - index, 1}, {first, first + length});
-    if (records) plan_.parts.records[piece.slot] = part;
+    plan_.parts.records[piece.slot] = part;
     return piece;
   }
 
@@ -87,10 +95,9 @@ class Lister {
   int pass_, part_keys_ = kUnbounded;
 };
 
-extern "C" __global__ void __launch_bounds__(kListThreads) list(Plan plan) {
-  constexpr int kWaves = kListThreads / jitops::kWaveSize;
+extern "C" __global__ void __launch_bounds__(jitops::kWaveSize) list(Plan plan) {
   jitops::await_previous_kernel();
-  Lister(plan).run(blockIdx.x * kWaves + threadIdx.x / jitops::kWaveSize, gridDim.x * kWaves);
+  Lister(plan).run(blockIdx.x, gridDim.x);
 }
 
 }  // namespace attention::paged

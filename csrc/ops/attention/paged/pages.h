@@ -10,8 +10,6 @@ namespace attention::paged {
 // Where a key and its value are in the cache.
 struct Spot {
   uint32_t block, row;
-
-  static JITOPS_DEVICE Spot nowhere() { return {~0u, 0}; }
 };
 
 JITOPS_DEVICE bool exists(const Params& p, Spot spot) { return spot.block < uint32_t(p.pages.block_count); }

@@ -9,7 +9,7 @@
 
 namespace attention::paged {
 
-inline constexpr int kMergeThreads = 128, kListThreads = 128;
+inline constexpr int kMergeThreads = 128;
 // No prefill is split into parts of fewer keys, and no decode at all if the cache holds no more.
 inline constexpr int kLeastPrefillPart = 512, kShortCache = 128;
 
@@ -70,6 +70,7 @@ struct List {
   Listed* pieces;
   Counts* counts;
   int capacity;
+  int per_wave;      // how many pieces a wave lists at once
   int blocks, step;  // of the prefill kernel. The latter is a power of two.
   Divisor tile_rows;
 };

@@ -10,7 +10,7 @@ namespace attention::paged {
 template <class Type>
 using Run = jitops::Packed<Type, 8>;
 
-// Zeros unless it `exists`. It passes by the L1 cache, which is left to the page table.
+// Zeros unless it `exists`. Only fp8 goes through the L1 cache, since two reads then share a line.
 template <class Type>
 JITOPS_DEVICE Run<Type> read_run(const Type* from, bool exists) {
   Run<Type> run{};
@@ -23,14 +23,13 @@ JITOPS_DEVICE Run<Type> read_run(const Type* from, bool exists) {
         : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
         : "l"(from), "r"(int(exists)));
   else
-    asm volatile(
-        "{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2];}"
-        : "+r"(words[0]), "+r"(words[1])
-        : "l"(from), "r"(int(exists)));
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.L2::128B.v2.b32 {%0, %1}, [%2];}"
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "l"(from), "r"(int(exists)));
 #elif defined(__HIP_DEVICE_COMPILE__)
   // A shuffled address would get a flat load, for which every wait for shared memory waits too.
   using Words = uint32_t __attribute__((ext_vector_type(sizeof run / 4)));
-  if (exists) run = jitops::bit_cast<Run<Type>>(*(const __attribute__((address_space(1))) Words*)from);
+  if (exists) run = jitops::bit_cast<Run<Type> >(*(const __attribute__((address_space(1))) Words*)from);
 #else
   if (exists) run = jitops::load<8>(from);
 #endif

@@ -36,28 +36,24 @@ JITOPS_DEVICE void produce(const Plan& plan, const Maps& maps, Shared& shared) {
     return loaded;
   };
   DecodeSchedule<T> schedule(plan);
-  CacheLoader<T::kStep, kHeadQK, false> keys(plan.p, maps);
   for (Piece piece; schedule.next(piece); ++tiles) {
     const int steps = larger(steps_in<T::kStep>(piece.keys), 1);  // with no keys, one masked step
     const KeyFinder finder(plan, piece);
-    auto own_spot = [&](int step) {
-      return finder.spot_of(piece.keys.begin + step * T::kStep + own_row<T::kStep>());
-    };
-    const Spot first_spot = own_spot(0);
-    Spot later_spot = own_spot(1);
+    int key = piece.keys.begin + own_row<T::kStep>();
+    Spot next = finder.spot_of(key);
     // The first tile's queries load while the table is read. A later one's must wait for their room.
     JITOPS_NO_UNROLL
     for (int i = -1; i < steps; ++i) {
       if (i >= 0) {
-        const Spot spot = later_spot;
-        later_spot = own_spot(i + 2);
-        keys.deliver(shared.keys, shared.steps, step, 0, spot);
+        const Spot spot = next;
+        key += T::kStep, next = finder.spot_of(key);
+        gather_cached(shared.keys[shared.steps.stage(step)], plan.p, maps, false, 0, spot,
+                      [&]() -> Barrier& { return shared.steps.acquire(step); });
         ++step;
       }
       if (i == (tiles ? 0 : -1))
-        load_queries(shared.q, plan, piece.target, 0,
-                     [&]() -> Barrier& { return announce({Listed::of(plan, piece), steps}); });
-      if (i < 0) keys.expect(0, first_spot);
+        gather_queries(shared.q, plan, piece.target, 0,
+                       [&]() -> Barrier& { return announce({Listed::of(plan, piece), steps}); });
     }
   }
   announce({}).arrive_as_warp();
@@ -131,8 +127,8 @@ JITOPS_DEVICE RowPair sum(Shared& shared, uint32_t tiles, uint32_t& step, int st
   return factors;
 }
 
-template <int Group>
 JITOPS_DEVICE void consume(const Plan& plan, Shared& shared, int warp) {
+  const int group = warp / 4;
   for (uint32_t tiles = 0, step = 0;; ++tiles, ++step) {
     shared.queries.await(tiles);
     const Tile& tile = shared.tiles[tiles % 2];
@@ -141,12 +137,12 @@ JITOPS_DEVICE void consume(const Plan& plan, Shared& shared, int warp) {
     Sums out;
     out.clear();
     const RowPair factors =
-        Group ? sum(shared, tiles, step, steps, out) : weigh_and_sum(plan, shared, tiles, step, steps, out);
+        group ? sum(shared, tiles, step, steps, out) : weigh_and_sum(plan, shared, tiles, step, steps, out);
 
     // The results pass through this warpgroup's half of the last values, once all of its warps have read it.
-    asm volatile("bar.sync %0, %1;" ::"n"(1 + Group), "n"(kWarpgroupThreads) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kWarpgroupThreads) : "memory");
     char* panel = shared.keys[shared.steps.stage(step)].panels[warp];
-    store(out, factors, plan, tile.piece, 0, Group * kOwnFeatures,
+    store(out, factors, plan, tile.piece, 0, group * kOwnFeatures,
           *reinterpret_cast<SharedTile<Element, kWarpRows, kPanelColumns>*>(panel));
     publish_shared();  // ahead of the copy engine's next write there
     shared.steps.release(step);
@@ -165,13 +161,11 @@ extern "C" __global__ void __launch_bounds__(T::kThreads, 1)
   jitops::await_previous_kernel();
   const int warp = warp_index();
   if (warp < 4) {
-    shrink_registers<120>();
+    shrink_registers<88>();
     produce(plan, maps, shared);
-  } else if (warp < 8) {
-    grow_registers<216>();
-    consume<0>(plan, shared, warp - 4);
   } else {
-    consume<1>(plan, shared, warp - 4);
+    grow_registers<208>();
+    consume(plan, shared, warp - 4);
   }
 }
 

@@ -36,7 +36,10 @@ void run(const Params& p) {
     static jitops::Kernel<Plan, Maps> kernel(kName, kName);
     kernel(launch, plan, maps_of(plan));
   };
-  Launches launches(p, kIsLatent ? INT32_MAX : DecodeTiling::kRows);
+  // Two tiles of one sequence drift apart, and then each reads the keys from memory. So several queries are
+  // better off in one prefill tile, though a single one has too little work to pay for its list.
+  const int decode_rows = DecodeTiling::kRows * (p.heads / p.key_heads > DecodeTiling::kRows ? 2 : 1);
+  Launches launches(p, kIsLatent ? INT32_MAX : decode_rows);
   if (kIsLatent) return launches.decode<hopper::Latent>(with_maps);
   launches.decode<DecodeTiling>(decode);  // a few rows gain nothing from Hopper's products of 64
   launches.prefill<hopper::Prefill>(with_maps);

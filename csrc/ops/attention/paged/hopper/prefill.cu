@@ -49,12 +49,12 @@ using Shared = forward::SharedFor<Job>;
 class Producer {
  public:
   JITOPS_DEVICE Producer(const Plan& plan, const Maps& maps, Shared& shared)
-      : plan_(plan), shared_(shared), keys_(plan.p, maps), values_(plan.p, maps) {}
+      : plan_(plan), maps_(maps), shared_(shared) {}
 
   JITOPS_DEVICE void run() {
     const int listed = plan_.list.counts->listed;
     for (int place = blockIdx.x; place < listed; ++tiles_) place = load(plan_.list.pieces[place]);
-    if (step_) load_values(0, Spot::nowhere());
+    if (step_) load_values();
     if (threadIdx.x == 0) tile().blocks = 0;
     for (auto& queries : shared_.queries) queries.acquire(tiles_).arrive_as_warp();
     await_gathers();
@@ -67,30 +67,27 @@ class Producer {
   JITOPS_DEVICE int load(const Listed& listed) {
     const Piece piece = listed.piece;
     const int blocks = larger(steps_in<T::kStep>(piece.keys), 1);  // with no keys, one masked block
-    const int key = piece.keys.begin + (blocks - 1) * T::kStep;
+    int key = piece.keys.begin + (blocks - 1) * T::kStep;
     const KeyFinder finder(plan_, piece);
-    // The table is read two steps ahead.
-    auto own_spot = [&](int ahead) {
-      return ahead < blocks ? finder.spot_of(key - ahead * T::kStep + own_row<T::kStep>()) : Spot::nowhere();
-    };
-    const int head = piece.target.key_head;
-    Spot spot = own_spot(0), later_spot = own_spot(1);
+    Spot spot = finder.spot_of(key + own_row<T::kStep>());
     if (threadIdx.x == 0) tile() = {listed, key, blocks};
     prefetch_queries(piece.target);
-    keys_.expect(head, spot);
 
     uint32_t next = 0;
     JITOPS_NO_UNROLL
     for (int block = 0; block < blocks; ++block, ++step_) {
       if (threadIdx.x == 0 && block == blocks - 1) next = atomicAdd(&plan_.list.counts->claimed, 1u);
       const Spot current = spot;
-      spot = later_spot, later_spot = own_spot(block + 2);
-      keys_.deliver(shared_.k, shared_.keys, step_, head, spot);
-      step_ ? load_values(head, current) : values_.expect(head, current);
+      key -= T::kStep;
+      if (block + 1 < blocks) spot = finder.spot_of(key + own_row<T::kStep>());
+      gather_cached(shared_.k[shared_.keys.stage(step_)], plan_.p, maps_, false, piece.target.key_head,
+                    current, [&]() -> Barrier& { return shared_.keys.acquire(step_); });
+      if (step_) load_values();
+      values_ = current, values_head_ = piece.target.key_head;
       JITOPS_NO_UNROLL
       for (int group = 0; !block && group < T::kGroups; ++group)
-        load_queries(shared_.q[group], plan_, piece.target, group * kWarpgroupRows,
-                     [&]() -> Barrier& { return shared_.queries[group].acquire(tiles_); });
+        gather_queries(shared_.q[group], plan_, piece.target, group * kWarpgroupRows,
+                       [&]() -> Barrier& { return shared_.queries[group].acquire(tiles_); });
     }
 
     constexpr int kBarrier = 1 + T::kGroups;  // the consumers' turns have those below
@@ -110,18 +107,18 @@ class Producer {
   }
 
   // They are needed one step after their keys.
-  JITOPS_DEVICE void load_values(int next_head, Spot next_spot) {
-    values_.deliver(shared_.v, shared_.values, step_ - 1, next_head, next_spot);
+  JITOPS_DEVICE void load_values() const {
+    gather_cached(shared_.v[shared_.values.stage(step_ - 1)], plan_.p, maps_, true, values_head_, values_,
+                  [&]() -> Barrier& { return shared_.values.acquire(step_ - 1); });
   }
 
   const Plan& plan_;
+  const Maps& maps_;
   Shared& shared_;
   uint32_t step_ = 0, tiles_ = 0;
-  CacheLoader<T::kStep, kHeadQK, false> keys_;
-  CacheLoader<T::kStep, kHeadV, true> values_;
+  Spot values_;
+  int values_head_;
 };
-
-constexpr int kLoaderRegisters = T::kGroups > 2 ? 32 : !kIsQuantised ? 56 : kReadsAhead ? 104 : 72;
 
 extern "C" __global__ void __launch_bounds__(T::kThreads, 1)
     prefill(const __grid_constant__ Plan plan, const __grid_constant__ Maps maps) {
@@ -131,10 +128,10 @@ extern "C" __global__ void __launch_bounds__(T::kThreads, 1)
   jitops::await_previous_kernel();
   const int warp = warp_index();
   if (warp < 4) {
-    shrink_registers<kLoaderRegisters>();
+    shrink_registers<kIsQuantised ? 72 : T::kGroups == 2 ? 56 : 32>();
     Producer(plan, maps, shared).run();
   } else {
-    grow_registers<T::kGroups == 2 ? (504 - kLoaderRegisters) / 2 : 160>();
+    grow_registers<kIsQuantised ? 216 : T::kGroups == 2 ? 224 : 160>();
     forward::Consumer<Job>({plan}, shared, warp - 4).run();
   }
 }
