@@ -176,6 +176,15 @@ def test_packed_queries_and_new_keys(device, kind):
 
 
 @each_kind
+def test_the_largest_length_is_cut_at_the_caches_end(device, kind):
+    cache = torch.ones(2, 1, 16, 1, 64, dtype=torch.bfloat16, device=device)
+    new = cache.new_zeros(1, 1, 1, 64)
+    with running_on(kind):
+        out = flash_attn_with_kvcache(new, *cache, new, new, cache_seqlens=integers([2**31 - 1], device))
+    assert (out == 1).all()
+
+
+@each_kind
 def test_a_key_with_no_slot_is_not_written(device, kind):
     """Only slot 0 changes: the second sequence's page is -1, and the third's cache is full."""
     cache = torch.zeros(2, 3, 16, 1, 64, dtype=torch.bfloat16, device=device)

@@ -120,6 +120,7 @@ def schedules(size):
         "one long among short": [*[(1, 20)] * (4 * size), (1, 600 * size), *[(1, 9)] * (4 * size)],
         "long keys under few queries": [(20, 400 * size), (70, 200 * size + 1)],
         "long prefill among decodes": [(1, 100 * size), (60 * size, 70 * size), (2, 90 * size), (17, 17)],
+        "few decodes beside a longer prefill": [(1, 200 * size), (900, 901), (0, 7), (2, 0)],
         "many, mostly empty": [
             few.choice([(0, 0), (0, 0), (0, 5), (1, 0), (1, few.randrange(60))]) for _ in range(70 * size)
         ] + [(19, 30)],
