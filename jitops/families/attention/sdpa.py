@@ -73,7 +73,7 @@ def scaled_dot_product_attention(
         if is_dynamo_compiling() or _is_autocasting():
             q, k, v = inputs.autocast(q), inputs.autocast(k), inputs.autocast(v)
             mask = None if mask is None else inputs.autocast(mask)
-        obstacle = inputs.obstacle(q, k, v) or _unusual_options(q, mask, dropout_p, is_causal)
+        obstacle = inputs.obstacle(q, k, v) or _unusual_options(q, mask, dropout_p, is_causal, scale)
     if not obstacle:
         leading = _leading_sizes(q, k, v, enable_gqa)
         if leading is not None and (mask is None or _broadcasts(mask, (*leading, q.shape[-2], k.shape[-2]))):
@@ -104,7 +104,13 @@ def _unusual_kind(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str |
     return None
 
 
-def _unusual_options(q: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool) -> str | None:
+def _unusual_options(
+    q: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None
+) -> str | None:
+    if isinstance(scale, Tensor) or isinstance(dropout_p, Tensor):
+        return "a scale or dropout_p that is a tensor"
+    if dropout_p and hasattr(q, "device_mesh"):
+        return "dropout on DTensors"
     if not 0 <= dropout_p < 1:
         return "a dropout_p that is not from 0 to below 1"
     if mask is not None and is_causal:
@@ -170,8 +176,8 @@ def _attend(
     is_causal: bool,
     scale: float | None,
 ) -> Tensor:
-    # Programs view torch's result, which lies as the query does.
-    is_contiguous, batch = q.is_contiguous(), leading[:-1]
+    # Programs view torch's result, which is contiguous unless the query lies as [B, L, H, E].
+    is_contiguous, batch = q.is_contiguous() or q.ndim != 4 or q.stride(1) > q.stride(2), leading[:-1]
     if not (
         q.ndim == k.ndim == v.ndim == 4
         and q.shape[:2] == leading
@@ -185,9 +191,10 @@ def _attend(
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if is_contiguous and type(q) is Tensor and q.shape[-1] % 8 == v.shape[-1] % 8 == 0:
         out = attention_heads_first(
-            q, with_adjacent_features(k), with_adjacent_features(v), None, None, None, None, None, bias, None,
-            inputs.seed(q, dropout_p, None), None, q.shape[-1] ** -0.5 if scale is None else scale, -1,
-            0 if is_causal else -1, True, 0.0, dropout_p, False, 0,
+            with_adjacent_features(q), with_adjacent_features(k), with_adjacent_features(v), None, None, None,
+            None, None, bias, None, inputs.seed(q, dropout_p, None), None,
+            q.shape[-1] ** -0.5 if scale is None else scale, -1, 0 if is_causal else -1, True, 0.0, dropout_p,
+            False, 0,
         )[0].transpose(1, 2)  # fmt: skip
     else:
         out = flash_attn_func(

@@ -89,6 +89,13 @@ def test_the_result_lies_as_the_query_does(device):
     check(ours, q.contiguous(), k.mT.contiguous().mT, v)
 
 
+@pytest.mark.parametrize("leading", [(3,), (2, 3)])
+def test_the_result_of_a_split_projection_can_be_viewed(device, leading):
+    (projected,) = tensors(device, (*leading, 20, 48))
+    assert check(ours, *projected.chunk(3, -1)).is_contiguous()
+    assert check(ours, *(x.mT.contiguous().mT for x in projected.chunk(3, -1))).is_contiguous()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, FP16])
 def test_autocast(device, dtype):
     q, mask = tensors(device, (1, 2, 20, 16), (20, 20), dtype=dtype)
@@ -117,6 +124,7 @@ def test_torch_takes_the_rest_and_verbose_says_so(device, monkeypatch, capsys):
         "head size": lambda attend: attend(wide, wide, wide),
         "these shapes": lambda attend: attend(q[:, :, :0], k, k),
         "no dense tensor": lambda attend: attend(q, k, k, causal_lower_right(4, 6)),
+        "is a tensor": lambda attend: attend(q, k, k, scale=torch.tensor(0.5)),
         "torch.func": lambda attend: torch.func.grad(lambda x: attend(x, k, k).sum())(q),
     }
     for reason, call in calls.items():
