@@ -209,6 +209,24 @@ def test_a_collators_offsets_separate_sequences_beside_a_cache(device):
     assert_as_accurate(*(model(**inputs, use_cache=False).logits for model in models[:2]), ours, "logits")
 
 
+def test_a_collators_offsets_are_not_ignored_beside_a_mask(device):
+    ours, tokens = models_of("llama", device)[2], inputs_of("plain", device)["input_ids"][:1]
+    offsets, mask = torch.tensor([0, 17, LENGTH], dtype=torch.int32, device=device), torch.ones_like(tokens)
+    packing = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    assert torch.equal(ours(tokens, mask, **packing).logits, ours(tokens, **packing).logits)
+    mask[0, 0] = 0
+    with pytest.raises(ValueError, match="cu_seq_lens_q goes with no static cache and no attention_mask"):
+        ours(tokens, mask, **packing)
+
+
+def test_every_model_in_a_wrapper_is_served():
+    from jitops.integrations.transformers import use_jitops
+
+    both = use_jitops(torch.nn.ModuleList(models_of(name, "cpu")[1] for name in ("llama", "t5")), quiet=True)
+    configs = [part.config for part in both.modules() if isinstance(part, transformers.PreTrainedModel)]
+    assert {config._attn_implementation for config in configs} == {"jitops"}
+
+
 def test_a_mask_of_all_pairs_is_obeyed(device):
     models, inputs = models_of("llama", device), inputs_of("plain", device)
     hidden = (torch.rand(BATCH, 1, LENGTH, LENGTH, device=device) < 0.5) & ~torch.eye(
@@ -257,6 +275,9 @@ def test_a_mask_acts_as_the_additive_one_and_moves(layout):
         lambda x: stock + x,
         lambda x: x.float(),
         lambda x: x == 0,
+        lambda x: x < 0,
+        lambda x: 1.0 - x * 0.5,
+        lambda x: x + x,
         lambda x: torch.cat([x, x]),
     ):
         assert torch.equal(use(ours), use(stock))

@@ -29,12 +29,18 @@ def use_jitops(model: Model, *, quiet: bool = False) -> Model:
     It changes the model in place and returns it. Unless `quiet`, it prints what swaps_in(model) then gives.
     """
     parts = list(model.modules()) if isinstance(model, nn.Module) else []
-    whole = next((part for part in parts if isinstance(part, transformers.PreTrainedModel)), None)
-    if whole is None:
+    models = [part for part in parts if isinstance(part, transformers.PreTrainedModel)]
+    if not models:
         raise TypeError(f"model must be, or hold, a PreTrainedModel of transformers, but is a {type(model)}")
-    whole.set_attn_implementation(NAME)
-    if whole.config._attn_implementation != NAME:
-        raise ValueError(f"{type(whole).__name__} does not take its attention from transformers' registry")
+    whole = models[0]
+    # One call reaches neither a wrapper's other models nor, in transformers 5.17, the stacks of a T5.
+    for each in models:
+        if each is whole or each.config._attn_implementation != NAME:
+            each.set_attn_implementation(NAME)
+        if whole.config._attn_implementation != NAME:
+            raise ValueError(
+                f"{type(whole).__name__} does not take its attention from transformers' registry"
+            )
     for part in parts:
         swaps.swap(part)
     if not quiet:

@@ -9,7 +9,7 @@ from transformers.utils import logging
 from jitops.families.attention import inputs, sdpa
 from jitops.families.attention.api import flash_attn_varlen_func
 from jitops.integrations.transformers import masks
-from jitops.integrations.transformers.masks import Band, Mask, Packed, Scoring
+from jitops.integrations.transformers.masks import Band, Mask, Packed, Padded, Scoring
 
 # A few models' own attention takes these, and they would change the result.
 _UNSERVED = ("block_indices", "sinks")
@@ -47,6 +47,8 @@ def attend(
     if obstacle := inputs.obstacle(q, k, v):
         q, k, v = inputs.autocast(q), inputs.autocast(k), inputs.autocast(v)
         obstacle = inputs.obstacle(q, k, v)
+    if cu_seq_lens_q is not None and isinstance(mask, Padded):
+        mask = mask.beside_offsets()
     if cu_seq_lens_q is not None and (mask is None or isinstance(mask, (Band, Packed))):
         if mask is not None:
             window = (mask.pattern.left, mask.pattern.right)

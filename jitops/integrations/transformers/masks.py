@@ -123,22 +123,20 @@ class Mask(inputs.NoBias):
             raise AttributeError(name)
         return getattr(self.additive(), name)
 
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.additive()[index]
-
-    def __eq__(self, other: Any) -> Any:
-        return self.additive() == other
-
-    def __ne__(self, other: Any) -> Any:
-        return self.additive() != other
-
-    __hash__ = object.__hash__
-
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
         return function(
             *_as_tensors(arguments), **{key: _as_tensors(x) for key, x in (keywords or {}).items()}
         )
+
+
+def _on_additive(operator: str) -> Any:
+    return lambda mask, *others: getattr(mask.additive(), operator)(*_as_tensors(others))
+
+
+# Python looks for these on the class, and not through __getattr__.
+for _name in "getitem eq ne lt le gt ge neg add radd sub rsub mul rmul truediv".split():  # noqa: SIM905
+    setattr(Mask, f"__{_name}__", _on_additive(f"__{_name}__"))
 
 
 def _as_tensors(value: Any) -> Any:
@@ -169,6 +167,7 @@ class Padded(Mask):
         super().__init__(pattern)
         self.keys, self.top_left = keys, pattern.used_keys() == pattern.shape[2]
         self.key_order = self.query_order = self.query_offsets = None
+        self.is_known_full = False
         batch, _, length, _ = pattern.shape
         if keys is None:  # a static cache, whose later rows are all that is hidden
             self.top_left = False
@@ -195,6 +194,17 @@ class Padded(Mask):
 
     def pairs(self) -> Tensor:
         return super().pairs() if self.keys is None else super().pairs() & self.keys[:, None, None]
+
+    def beside_offsets(self) -> Band:
+        """A collator's offsets count every row, so the mask must be all ones. The first layer looks."""
+        if not self.is_known_full:
+            if self.keys is None or is_compiling() or not (self.pattern.is_square() and self.keys.all()):
+                raise ValueError(
+                    "cu_seq_lens_q goes with no static cache and no attention_mask, "
+                    "but for one of all ones in a model that is not compiled"
+                )
+            self.is_known_full = True
+        return Band(self.pattern)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         k, v = _used(self.pattern, k, v)
