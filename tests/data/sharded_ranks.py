@@ -159,6 +159,13 @@ def activations():
         for dim in (0, 1):
             function(out := spread(torch.zeros(4, 16), Shard(dim)), spread(gate, Shard(dim)))
             assert_same(out, expected)
+    for quantise in (
+        partial(jitops.act_mul_and_fp8_group_quant, activation="silu", group_size=16, dtype_quant=torch.int8),
+        jitops.per_token_quant_hip,
+    ):
+        for dim in (0, 1):
+            for actual, expected in zip(quantise(spread(gate, Shard(dim))), quantise(gate), strict=True):
+                assert torch.equal(whole(actual), expected)
 
 
 def qkv(key_heads, batch=(2,)):
