@@ -148,7 +148,7 @@ def _mixed(queries: list[int], lengths: list[int], heads: int, key_heads: int) -
     pages = _Pages(lengths, key_heads, torch.bfloat16, _HEAD)
 
     def plan(flashinfer: Any, workspace: Tensor) -> Any:
-        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD")
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2")
         wrapper.plan(
             _totals(queries),
             *pages.for_flashinfer,
@@ -167,7 +167,8 @@ def _mixed(queries: list[int], lengths: list[int], heads: int, key_heads: int) -
         lambda: (normal(sum(queries), heads, _HEAD), *pages.new_cache()),
         {
             "jitops": _unified(queries, lengths, pages),
-            **_planned("FlashInfer", plan, lambda wrapper, q, k, v: wrapper.run(q, (k, v))),
+            # The backend of its decode. Its other one takes minutes more to compile.
+            **_planned("FlashInfer's fa2", plan, lambda wrapper, q, k, v: wrapper.run(q, (k, v))),
         },
     )
 
