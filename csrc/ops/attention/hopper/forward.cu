@@ -10,6 +10,7 @@ namespace attention::forward {
 // See forward_consumer.h.
 struct Job {
   static constexpr int kGroups = forward::kGroups;
+  static constexpr bool kUnitVaries = false;
 
   struct Tile {
     RowsAt queries;

@@ -4,7 +4,7 @@
 //   kGroups                           how many warpgroups there are, each with 64 of a tile's rows
 //   Tile                              what the producer tells them, with its `last_key` and `blocks`
 //   await_loads()                     what must follow the wait for a loaded buffer
-//   unit(tile)                        what a score of 1 stands for
+//   unit(tile), kUnitVaries           what a score of 1 stands for, and whether tiles may differ in that
 //   plain_starts(tile, group)         the first keys of the blocks whose dot products are already scores
 //   score(dots, tile, group, key)     makes scores of any other block
 //   close(softmax, tile)              what write() will need of the softmax, which then goes on to the next
@@ -60,12 +60,13 @@ class Consumer {
 
   JITOPS_DEVICE void run() {
     if (!open_tile()) return;
+    softmax_.set_scale<Job::kUnitVaries>(job_.unit(tile(0)));
     {
       BlockScores scores;
       start_scores(scores);
       if (kTakeTurns) turns_.pass();
       finish_scores<0>(scores);
-      softmax_.begin(scores, job_.unit(tile(tiles_)));
+      softmax_.begin(scores);
       weights_ = narrow<Element>(scores);
       out_.clear();
     }
@@ -86,7 +87,8 @@ class Consumer {
       start_scores(scores), start_output();
       const auto closed = job_.close(softmax_, tile(tiles_ - 1));
       finish_scores<1>(scores);
-      softmax_.begin(scores, job_.unit(tile(tiles_)));
+      if (Job::kUnitVaries) softmax_.set_scale<Job::kUnitVaries>(job_.unit(tile(tiles_)));
+      softmax_.begin(scores);
       finish_output(scores);
       weights_ = narrow<Element>(scores);
       write(closed);

@@ -13,10 +13,17 @@ using RowPair = jitops::Vector<float, 2>;
 
 class OnlineSoftmax {
  public:
-  // Turns the first scores of new rows into weights. A score of 1 stands for `scale`.
+  // What a score of 1 stands for, from the next begin() on.
+  template <bool Varies = false>
+  JITOPS_DEVICE void set_scale(float scale) {
+    scale_ = scale, to_exponent_ = scale * kLog2E;
+    // In a uniform register it makes each exponent's multiply-add cheaper.
+    if (Varies) to_exponent_ = __int_as_float(sm90::uniform(__float_as_int(to_exponent_)));
+  }
+
+  // Turns the first scores of new rows into weights.
   template <int Keys>
-  JITOPS_DEVICE void begin(sm90::Fragment<Keys>& scores, float scale) {
-    scale_ = scale;
+  JITOPS_DEVICE void begin(sm90::Fragment<Keys>& scores) {
     const RowPair highest = highest_of(scores);
     JITOPS_UNROLL
     for (int row = 0; row < 2; ++row) peaks_[row] = Peak(across_row(highest[row], jitops::Max()));
@@ -75,13 +82,13 @@ class OnlineSoftmax {
     RowPair sum{-0.f, -0.f};
     JITOPS_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
-      scores[i] = weight_of(scores[i], scale_, offset_[scores.half(i)]);
+      scores[i] = jitops::approximate_exp2(fmaf(scores[i], to_exponent_, offset_[scores.half(i)]));
       sum[scores.half(i)] += scores[i];
     }
     return sum;
   }
 
-  float scale_;
+  float scale_, to_exponent_;
   Peak peaks_[2];
   RowPair offset_, limit_;  // kept, since each step waits for them
   RowPair sum_;             // of this thread's weights

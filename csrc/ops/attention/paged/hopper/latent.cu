@@ -71,6 +71,7 @@ JITOPS_DEVICE RowPair weigh_and_sum(const Plan& plan, Shared& shared, uint32_t t
   const int half = lane_index() % 2, row = out.row(half);
   const bool writes = lane_index() % 4 < 2;
   OnlineSoftmax softmax;
+  softmax.set_scale(tile.scoring.unit());
   JITOPS_NO_UNROLL
   for (int i = 0, key = tile.piece.keys.begin;; ++i, ++step, key += T::kStep) {
     const bool is_last = i + 1 == steps;
@@ -84,7 +85,7 @@ JITOPS_DEVICE RowPair weigh_and_sum(const Plan& plan, Shared& shared, uint32_t t
     if (key < plain.begin || key >= plain.end) score<false>(scores, plan, tile.piece, tile.scoring, 0, key);
     RowPair correction{1, 1};
     if (!i)
-      softmax.begin(scores, tile.scoring.unit());
+      softmax.begin(scores);
     else if (softmax.extend(scores, correction))
       out.scale_rows(correction);
 

@@ -11,6 +11,7 @@ using T = Prefill;
 // See forward_consumer.h.
 struct Job {
   static constexpr int kGroups = T::kGroups;
+  static constexpr bool kUnitVaries = true;
 
   struct Tile : Listed {
     int last_key, blocks;
@@ -38,7 +39,7 @@ struct Job {
     // Two of the four lanes that share two rows end one each.
     const int first = warp / 4 * kWarpgroupRows, half = lane_index() % 2;
     const float factor = end_row(plan, tile.piece, first + out.row(half), half ? masses[1] : masses[0],
-                                 unit(tile), lane_index() % 4 < 2);
+                                 tile.scoring.unit(), lane_index() % 4 < 2);
     const float other = jitops::shuffle_xor(factor, 1);
     store(out, {half ? other : factor, half ? factor : other}, plan, tile.piece, first, 0, staging);
   }
