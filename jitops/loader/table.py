@@ -72,6 +72,7 @@ class Row(NamedTuple):
     # Whether to pass it over unless a cache has some library of the module, and the call's can be had too.
     if_built: bool = False
     label: str = ""  # its kind, if not the module's own
+    optional: bool = False  # whether the next row takes over if its library is not built, and cannot be
 
     @property
     def kind(self) -> str:

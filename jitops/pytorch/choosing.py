@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jitops.base.errors import Declined
+from jitops.base.errors import Declined, NotBuiltError
 from jitops.loader.declaration import macro_text
 from jitops.loader.library import GivenUp
 from jitops.loader.module import Module
@@ -58,14 +58,26 @@ class ByTable(Exports):
         return self.setdefault(key, self._candidates[key][0][1])
 
     def recover(self, error: Exception, key: object, *arguments: Any) -> Any:
-        if isinstance(error, Declined) and self.table.taken is None and (others := self._candidates[key][1:]):
+        candidates = self._candidates.get(key, [])
+        if len(candidates) > 1 and self.table.taken is None and self._passes_on(candidates[0], error):
             try:
-                return self._run_first_willing(others, *arguments)
+                return self._run_first_willing(candidates[1:], *arguments)
             except GivenUp as later:
                 error = later
         if isinstance(error, GivenUp):
             self.table.note_fallback(key)
         return super().recover(error, key, *arguments)
+
+    def _passes_on(self, candidate: tuple[str, Function], error: Exception) -> bool:
+        """Whether the next row takes the call. One whose library is missing is not asked again."""
+        if not isinstance(error, NotBuiltError):
+            return isinstance(error, Declined)
+        if not any(row.optional and row.kind == candidate[0] for row in self.table.rows):
+            return False
+        self.clear()
+        for key, candidates in self._candidates.items():
+            self._candidates[key] = [other for other in candidates if other != candidate] or candidates
+        return True
 
     def _shared(self, module: Module) -> Function:
         return self._by_module.get(module) or self._by_module.setdefault(module, self.export_of(module))
@@ -74,8 +86,8 @@ class ByTable(Exports):
         (kind, export), *others = candidates
         try:
             result = export(*arguments)
-        except Declined:
-            if not others:
+        except (Declined, NotBuiltError) as error:
+            if not others or not self._passes_on(candidates[0], error):
                 raise
             return self._run_first_willing(others, *arguments)
         if self.table.taken is not None:

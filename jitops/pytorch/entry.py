@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from jitops.base import torch_private
-from jitops.base.errors import Declined, UnusableTensorError  # noqa: F401  (used in the templates)
+from jitops.base.errors import Declined, NotBuiltError, UnusableTensorError  # noqa: F401  (used in the templates)
 from jitops.base.torch_private import Overload
 from jitops.loader.library import GivenUp  # noqa: F401  (used in the templates)
 from jitops.loader.native import launcher
@@ -92,7 +92,7 @@ __export = __known(__key) or __exports[__key]
 {allocate}
 try:
     __answer = __export({arguments})
-except (GivenUp, Declined) as __error:
+except (GivenUp, Declined, NotBuiltError) as __error:
     __answer = __exports.recover(__error, __key, {arguments})"""
 
 

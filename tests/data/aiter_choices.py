@@ -27,7 +27,7 @@ resource.setrlimit(resource.RLIMIT_AS, (room, room))
 
 
 def kind_for(direction, call):
-    *others, (last, _) = candidates(FORWARD if direction == "forward" else BACKWARD, call, -1)
+    *others, (last, _) = candidates(FORWARD if direction == "forward" else BACKWARD, call, -1, splits=1)
     for kind, module in others:
         try:
             module[direction](*exports_arguments(direction, call, devices.HOST, 0))

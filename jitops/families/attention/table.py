@@ -31,7 +31,7 @@ _SPLIT_FACTS: dict[str, Fact] = {
     "unsplit": Equals("num_splits", 1),
 }
 _PAGED_ROWS = [
-    Row(module, {"long_keys": True, "unsplit": False, "by_pair": False}, label="paged")
+    Row(module, {"long_keys": True, "unsplit": False, "by_pair": False}, label="paged", optional=True)
     for module in (modules.hopper_paged, modules.portable_paged)
 ]
 

@@ -1,6 +1,7 @@
 """The dense functions on short queries over long keys, which the paged kernels take."""
 
 import random
+import sys
 
 import pytest
 import torch
@@ -86,3 +87,24 @@ def test_random_cases(device):
         )
         problem = Problem(case, device)
         problem.verify(run(problem, backward=False))
+
+
+@pytest.mark.slow
+def test_a_node_that_has_only_the_dense_library_still_decodes(project):
+    code = """
+import torch, jitops
+q, k = (torch.ones(1, rows, 1, 64, dtype=torch.bfloat16) for rows in (1, 200))
+if {prepare}:
+    jitops.flash_attn_func(q, k, k, num_splits=1)
+else:
+    assert all((jitops.flash_attn_func(q, k, k) == 1).all() for _ in range(2))
+    try:
+        jitops.flash_attn_func(q.half(), k.half(), k.half())
+    except jitops.NotBuiltError as error:
+        print(error)
+"""
+    project.run(command=[sys.executable, "-c", code.format(prepare=True)])
+    said = project.run(
+        command=[sys.executable, "-c", code.format(prepare=False)], env={"JITOPS_NO_BUILD": "1"}
+    )
+    assert said.stdout.startswith("attention[") and "float16" in said.stdout
