@@ -42,8 +42,8 @@ def pytest_configure(config):
         devices.send_host_tensors_to(arch := config.getoption("--host-arch"))
     except Error as error:
         raise pytest.UsageError(f"--host-arch {arch} needs an emulator of that GPU: {error}") from None
-    for name in ("JITOPS_NO_BUILD", "JITOPS_FALLBACK", "JITOPS_VERBOSE", "JITOPS_PREBUILT"):
-        os.environ.pop(name, None)
+    for name in ("NO_BUILD", "FALLBACK", "VERBOSE", "PREBUILT", "RECORD", "NO_TUNING", "DEBUG"):
+        os.environ.pop(f"JITOPS_{name}", None)
     # The shipped ops are built once for all tests and workers, and never in the user's own cache by default.
     if "JITOPS_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="jitops-tests-")

@@ -78,6 +78,14 @@ def verbose() -> bool:
     return _switch("JITOPS_VERBOSE")
 
 
+def record_file() -> str | None:
+    return _path(text) if (text := _text("JITOPS_RECORD")) else None
+
+
+def no_tuning() -> bool:
+    return _switch("JITOPS_NO_TUNING")
+
+
 def is_vllm_selected() -> bool:
     return _switch("JITOPS_VLLM")
 

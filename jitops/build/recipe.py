@@ -49,6 +49,7 @@ class Recipe(NamedTuple):
     flags: tuple[str, ...]
     link_flags: tuple[str, ...]
     declared_in: str | None
+    prebuilt: str | None = None  # the folder of a bundle
 
     @property
     def backend(self) -> str:

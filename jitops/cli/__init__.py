@@ -57,6 +57,9 @@ def _parser() -> argparse.ArgumentParser:
         "--all", action="store_true", help="the shipped modules and those of installed packages"
     )
     build.add_argument(
+        "--from", dest="record", metavar="FILE", help="the libraries that JITOPS_RECORD=FILE has listed"
+    )
+    build.add_argument(
         "--aiter-asm",
         metavar="DIR",
         help="also build attention libraries that embed the assembly in AITER's hsa folder (gfx942, gfx950)",

@@ -129,6 +129,8 @@ def _variants(given: Variants) -> Sequence[Variant]:
 
 
 class Declaration:
+    prebuilt: str | None = None  # which older pickles lack
+
     def __init__(
         self,
         name: str,
@@ -142,6 +144,7 @@ class Declaration:
         code_objects: PerArch[StrPath | tuple[str, StrPath]],
         variants: Variants,
         declared_in: str | None,
+        prebuilt: StrPath | None = None,
     ) -> None:
         self.name = check_module_name(name)
         self.sources = _per_arch("sources", sources, lambda path: _source(path, SOURCE_SUFFIXES))
@@ -156,6 +159,7 @@ class Declaration:
         self.code_objects = _per_arch("code_objects", code_objects, _code_object)
         self.variants = _variants(variants)
         self.declared_in = declared_in
+        self.prebuilt = None if prebuilt is None else _absolute(prebuilt)
         if not self.sources:
             raise ValueError(f"module {name} has no sources")
 
@@ -200,4 +204,5 @@ class Declaration:
             flags=chosen(self.flags),
             link_flags=chosen(self.link_flags),
             declared_in=self.declared_in,
+            prebuilt=self.prebuilt,
         )

@@ -50,6 +50,7 @@ class Module:
         archs: Sequence[str] = ("all",),
         code_objects: PerArch[StrPath | tuple[str, StrPath]] = (),
         variants: Variants | None = None,
+        prebuilt: StrPath | None = None,
     ) -> None:
         declaration = Declaration(
             name,
@@ -63,6 +64,7 @@ class Module:
             code_objects,
             {} if variants is None else variants,
             _declaring_file(),
+            prebuilt,
         )
         self._adopt(declaration, declaration.variants)
         for observe in observers:
