@@ -25,6 +25,37 @@ def _days(text: str) -> float:
     return float(text)
 
 
+def _add_building(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--all", action="store_true", help="the shipped modules and those of installed packages"
+    )
+    command.add_argument(
+        "--from", dest="record", metavar="FILE", help="the libraries that JITOPS_RECORD=FILE has listed"
+    )
+    command.add_argument(
+        "--aiter-asm",
+        metavar="DIR",
+        help="also build attention libraries that embed the assembly in AITER's hsa folder (gfx942, gfx950)",
+    )
+    command.add_argument(
+        "-j",
+        "--jobs",
+        type=_positive_count,
+        metavar="N",
+        help="compilers at once (default: MAX_JOBS, or what cores and memory allow)",
+    )
+
+
+def _add_variant_filter(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--variant",
+        action="append",
+        default=[],
+        metavar="MACRO=VALUE[,VALUE]",
+        help="where a module has that macro, only the variants with those values; may be repeated",
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jitops", description="Builds, inspects and cleans jitops' op libraries."
@@ -52,25 +83,32 @@ def _parser() -> argparse.ArgumentParser:
             )
         return added
 
-    build = command("build", "prebuild every variant of modules", modules="*", arch="this machine's GPUs")
-    build.add_argument(
-        "--all", action="store_true", help="the shipped modules and those of installed packages"
+    _add_building(
+        command("build", "prebuild every variant of modules", modules="*", arch="this machine's GPUs")
     )
-    build.add_argument(
-        "--from", dest="record", metavar="FILE", help="the libraries that JITOPS_RECORD=FILE has listed"
+
+    export = command(
+        "export", "write libraries that run with no compiler", modules="*", arch="this machine's GPUs"
     )
-    build.add_argument(
-        "--aiter-asm",
-        metavar="DIR",
-        help="also build attention libraries that embed the assembly in AITER's hsa folder (gfx942, gfx950)",
+    export.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write them in")
+    _add_building(export)
+    _add_variant_filter(export)
+    export.add_argument(
+        "--cxx", action="store_true", help="write one C++ library, its header and a CMake package instead"
     )
-    build.add_argument(
-        "-j",
-        "--jobs",
-        type=_positive_count,
-        metavar="N",
-        help="compilers at once (default: MAX_JOBS, or what cores and memory allow)",
+    export.add_argument("--name", help="the name of the C++ library")
+
+    inspect = command(
+        "inspect",
+        "show each kernel's registers, spills and shared memory, or its code",
+        modules="+",
+        arch="this machine's GPUs",
     )
+    _add_variant_filter(inspect)
+    inspect.add_argument("--kernel", metavar="TEXT", help="only the kernels with this in their names")
+    code = inspect.add_mutually_exclusive_group()
+    code.add_argument("--ptx", action="store_true", help="print the PTX")
+    code.add_argument("--asm", action="store_true", help="print the SASS, or AMD's assembly")
 
     clean = command(
         "clean", "remove the cache entries that match every filter given", modules="*", arch="all"
