@@ -2,6 +2,7 @@
 
 <cache>/<arch>/<key>/<toolchain digest>-<suffix>/                 an entry; a key is <module>-<digest>
 <cache>/<arch>/index/<module>-<description digest>/<digest>.json  a record of the index
+<cache>/<arch>/tuned/<module>-<question digest>/<digest>.json     a result of tuning
 <cache>/<arch>/.jitops/commits/<commit>/<key>+<entry name>        the commit uses that entry
 <cache>/<arch>/.jitops/{locks,logs,private}/
 """
@@ -21,6 +22,11 @@ def housekeeping(cache: str, arch: str, *names: str) -> str:
 def index(cache: str, arch: str, *names: str) -> str:
     # Not hidden, since a cache is of no use without it, and some tools that copy leave hidden files out.
     return os.path.join(cache, arch, "index", *names)
+
+
+def tuned(root: str, arch: str, *names: str) -> str:
+    """`root` is a cache or a bundle."""
+    return os.path.join(root, arch, "tuned", *names)
 
 
 def split(entry_directory: str) -> tuple[str, str, str, str]:

@@ -1,0 +1,166 @@
+"""The stored results of tuning. A cache and a bundle keep them in the same place: see layout.py.
+
+A question is an op, a card, a key and the candidates. Its folder has a result for each version of the code.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+from jitops.base import limits
+from jitops.base.errors import Error
+from jitops.build import entry, inventory, layout
+from jitops.build.inputs import Files, Inputs, description_key, digest_of, read
+from jitops.build.recipe import Recipe, Variant
+
+FORMAT = 1
+_NAME = re.compile(r"[0-9a-f]{16}\.json")
+
+
+class Question(NamedTuple):
+    module: str
+    arch: str
+    op: str
+    card: str
+    key: str
+    candidates: tuple[Variant, ...]
+
+    @property
+    def name(self) -> str:
+        """With the format in it, so that no version overwrites another's result."""
+        unordered = self._replace(candidates=tuple(sorted(self.candidates)))
+        return f"{self.module}-{digest_of([FORMAT, *unordered])[:32]}"
+
+
+class Result(NamedTuple):
+    path: str
+    module: str
+    arch: str
+    facts: dict[str, Any]  # empty if the file is damaged or foreign
+    foreign: bool = False  # of a format that this version of jitops does not know, and so must leave alone
+
+    @property
+    def ranking(self) -> list[Variant]:
+        """The candidates that ran, fastest first."""
+        return [tuple(timing["variant"].items()) for timing in self.facts["timings"]]
+
+    @property
+    def winner(self) -> Variant:
+        return self.ranking[0]
+
+    def is_for(self, today: Inputs) -> bool:
+        """Whether the winner's recipe would compile the code that was timed, with whichever compiler."""
+        return self.facts["code"]["inputs"] == today.key and self.files_hold(today)
+
+    def files_hold(self, files: Files) -> bool:
+        recorded = self.facts["code"]["files"].items()
+        return all(files.state(label, limits.OBJECT_BYTES) == state for label, state in recorded)
+
+    def is_for_library(self, path: str) -> bool:
+        """For a library of a bundle, whose sources may be absent."""
+        return bool(self.facts["code"]["library"] == read(path).state)
+
+
+def files_for(recipes: Iterable[Recipe], roots: Iterable[str]) -> dict[str, str]:
+    """For a bundle of these libraries: the results in `roots` whose winner is one of them, as it is today.
+
+    Each key is a path within the bundle, such as sm_90/tuned/gemm-DIGEST/DIGEST.json, and its value is the
+    file to copy there. Whatever result a bundle holds is taken to be for the bundle's own libraries.
+    """
+    wanted: dict[tuple[str, str, Variant], list[Recipe]] = {}
+    for recipe in recipes:
+        wanted.setdefault((recipe.module, recipe.arch, recipe.variant), []).append(recipe)
+    found: dict[str, str] = {}
+    inputs_of = cache(Inputs)
+    for root in roots:
+        for result in (result for result in results_in(root) if result.facts):
+            with contextlib.suppress(Error):
+                winners = wanted.get((result.module, result.arch, result.winner), ())
+                if any(result.is_for(inputs_of(recipe)) for recipe in winners):
+                    found.setdefault(os.path.relpath(result.path, root), result.path)
+    return found
+
+
+def results_in(root: str) -> Iterator[Result]:
+    for arch in inventory.archs_in(root):
+        for name in inventory.subdirectories(layout.tuned(root, arch)):
+            if match := layout.KEY.fullmatch(name):
+                yield from _in_folder(layout.tuned(root, arch, name), match[1], arch)
+
+
+def answers(root: str, question: Question) -> list[Result]:
+    """The sound ones, for any version of the code."""
+    found = _in_folder(layout.tuned(root, question.arch, question.name), question.module, question.arch)
+    return [result for result in found if result.facts and result.winner in question.candidates]
+
+
+def store(
+    root: str, question: Question, seconds: Mapping[Variant, float], library: str, *, is_partial: bool
+) -> None:
+    """`library` is the winner's path. A partial result lacks some unbuilt candidates. Raises OSError."""
+    from jitops.build import publish, sharing  # which a hit does not need
+
+    code, origin = _code_of(library)
+    facts = {
+        "format": FORMAT,
+        **{name: value for name, value in question._asdict().items() if name != "candidates"},
+        "timings": [
+            {"variant": dict(variant), "microseconds": round(seconds[variant] * 1e6, 3)}
+            for variant in sorted(seconds, key=seconds.__getitem__)
+        ],
+        "partial": is_partial,
+        "tuned": int(time.time()),
+        "code": code,
+        **origin,
+    }
+    folder, name = layout.tuned(root, question.arch, question.name), f"{digest_of(code)[:16]}.json"
+    private = publish.private_directory(root, question.arch)
+    try:
+        text = json.dumps({**facts, "checksum": digest_of(facts)}, indent=1)
+        sharing.write(os.path.join(private, name), text.encode())
+        sharing.make_directory(root, folder)
+        os.replace(os.path.join(private, name), os.path.join(folder, name))
+    finally:
+        shutil.rmtree(private, ignore_errors=True)
+
+
+def _code_of(library: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What tells this library's code from any other, and where its files were."""
+    digest = read(library).state
+    try:
+        built = entry.read(os.path.dirname(library))
+    except (entry.DamagedEntry, entry.ForeignEntry):  # it is a bundle's
+        return {"inputs": None, "files": {library: digest}, "library": digest}, {
+            "roots": {},
+            "declared_in": None,
+        }
+    manifest = built.manifest
+    declared = manifest["inputs"]["files"].items()
+    files = {label: state for label, state in declared if label.partition("/")[0] in manifest["roots"]}
+    code = {
+        "inputs": description_key(manifest["module"], manifest["inputs"]),
+        "files": files | manifest["footprint"]["headers"],
+        "library": digest,
+    }
+    return code, {name: manifest[name] for name in ("roots", "declared_in")}
+
+
+def _in_folder(folder: str, module: str, arch: str) -> Iterator[Result]:
+    for name in filter(_NAME.fullmatch, layout.names_in(folder)):
+        path = os.path.join(folder, name)
+        try:
+            with open(path, "rb") as stream:
+                facts = json.load(stream)
+            is_foreign = isinstance(facts["format"], int) and facts["format"] != FORMAT
+            is_sound = facts["format"] == FORMAT and facts.pop("checksum", None) == digest_of(facts)
+        except OSError:
+            continue
+        except (ValueError, LookupError, TypeError):
+            is_foreign = is_sound = False
+        yield Result(path, module, arch, facts if is_sound else {}, is_foreign)
