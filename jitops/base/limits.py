@@ -5,6 +5,8 @@ UNITS_PER_LIBRARY = 10_000  # sources and code objects
 TEXT_BYTES = 128 << 20  # of a source or a header
 OBJECT_BYTES = 1 << 30  # of a ready code object
 HEADER_DEPTH = 198  # gcc's limit of 200, less the source and the line that includes it
+# Not a refusal: a process is warned once when its calls have compiled more variants of one module.
+QUIETLY_COMPILED_VARIANTS = 64
 
 
 def check_library_count(count: int) -> None:

@@ -12,7 +12,7 @@ from jitops.base.errors import ToolchainError
 from jitops.build import builder, messages
 from jitops.build.entry import Entry
 from jitops.build.recipe import Recipe
-from jitops.cli import registry
+from jitops.cli import registry, replay
 from jitops.families.attention.aiter import catalogue, folder, store
 from jitops.loader import variants
 from jitops.loader.declaration import Declaration
@@ -35,9 +35,10 @@ def _fault(target: builder.Target) -> tuple[object, ...]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.modules and not arguments.all and arguments.aiter_asm is None:
-        raise ValueError("name the modules or files to build, or pass --all")
-    archs = devices.expand_archs(arguments.arch)
+    declares = arguments.modules or arguments.all or arguments.aiter_asm is not None
+    if not declares and arguments.record is None:
+        raise ValueError("name the modules or files to build, or pass --all or --from FILE")
+    archs = devices.expand_archs(arguments.arch) if declares or arguments.arch else []
     images = {} if arguments.aiter_asm is None else _aiter_images(arguments.aiter_asm, archs)
     problems: list[str] = []
     with contextlib.suppress(_AiterFailed), contextlib.ExitStack() as stored:
@@ -48,18 +49,22 @@ def run(arguments: argparse.Namespace) -> int:
             *(registry.installed(problems) if arguments.all else []),
             *registry.named(arguments.modules),
         ]
-        failed = _build(_recipes(declarations, archs, arguments.all), arguments.jobs)
+        recipes = recipes_for(declarations, archs, arguments.all)
+        if arguments.record is not None:
+            recipes += replay.recipes(arguments.record, archs if arguments.arch else [], problems)
+        failed = build_recipes(list(dict.fromkeys(recipes)), arguments.jobs)
         if any(target.recipe.module in (catalogue.FORWARD, catalogue.BACKWARD) for target in failed):
             raise _AiterFailed
     return 1 if failed or problems else 0
 
 
-def _recipes(declarations: list[Declaration], archs: list[str], is_all: bool) -> list[Recipe]:
+def recipes_for(declarations: list[Declaration], archs: list[str], is_all: bool) -> list[Recipe]:
+    """What is built ahead of these modules. With `is_all`, one may support none of the archs."""
     declarations = list(dict.fromkeys(declarations))
     # A module may have parts for some archs only, such as attention's for Hopper.
     supported = {(d.name, arch) for d in declarations for arch in archs if d.supports(arch)}
     limits.check_library_count(
-        sum(variants.count(d.variants) for d in declarations for arch in archs if d.supports(arch))
+        sum(variants.count(d.to_build) for d in declarations for arch in archs if d.supports(arch))
     )
     recipes = []
     for declaration, arch in itertools.product(declarations, archs):
@@ -67,15 +72,18 @@ def _recipes(declarations: list[Declaration], archs: list[str], is_all: bool) ->
         required = not (is_all or any((declaration.name, other) in supported for other in archs))
         if declaration.supports(arch) or required:
             catalogue.require_objects(declaration.name, arch)
-            recipes += [declaration.recipe(variant, arch) for variant in declaration.variants]
+            recipes += [declaration.recipe(variant, arch) for variant in declaration.to_build]
         elif (declaration.name, arch) not in supported:
             messages.say(f"skipping {declaration.name}, which does not support {arch}")
+    for declaration in declarations:
+        if not declaration.to_build:
+            messages.say(declaration.nothing_to_build())
     # Files that import one helper each declare its modules anew.
     return list(dict.fromkeys(recipes))
 
 
-def _build(recipes: list[Recipe], jobs: int | None) -> list[builder.Target]:
-    """Returns those that failed."""
+def build_recipes(recipes: list[Recipe], jobs: int | None) -> list[builder.Target]:
+    """Prints its progress and errors, and returns those that failed."""
     started = time.monotonic()
     finished: list[builder.Target] = []
 

@@ -43,11 +43,14 @@ def run(arguments: argparse.Namespace) -> int:
 def _worth_explaining(declaration: Declaration, entries: list[Entry]) -> Iterable[Variant]:
     if (count := variants.count(declaration.variants)) <= limits.LIBRARIES_PER_COMMAND:
         return declaration.variants
-    print(f"{declaration.name} has {count:,} variants, so only those that were built before are shown")
+    many = "open" if variants.open_macros(declaration.variants) else f"{count:,}"
+    shown = "that were built before" + " or are in its prebuild" * bool(declaration.prebuild)
+    print(f"{declaration.name} has {many} variants, so only those {shown} are shown")
     built = (
         tuple(e.manifest["variant"].items()) for e in entries if e.manifest["module"] == declaration.name
     )
-    return [variant for variant in dict.fromkeys(built) if variant in declaration.variants]
+    listed = dict.fromkeys([*(declaration.prebuild or ()), *built])
+    return [variant for variant in listed if variant in declaration.variants]
 
 
 def _explain_from_manifests(module: str, entries: list[Entry], freshness: Freshness) -> None:

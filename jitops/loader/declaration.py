@@ -8,14 +8,21 @@ from typing import Any, TypeAlias, TypeVar
 
 from jitops.base import archs, limits
 from jitops.base.errors import Error
-from jitops.build.recipe import CODE_OBJECT_SUFFIXES, SOURCE_SUFFIXES, Recipe, Source, Variant
-from jitops.loader.variants import Numbers, Product
+from jitops.build.recipe import (
+    CODE_OBJECT_SUFFIXES,
+    SOURCE_SUFFIXES,
+    Recipe,
+    Source,
+    Variant,
+    describe_variant,
+)
+from jitops.loader.variants import Integers, Numbers, Product, open_macros, summary
 
 Item = TypeVar("Item")
 StrPath: TypeAlias = str | os.PathLike[str]
 # One list for every arch, or lists under "all", a backend or an arch.
 PerArch: TypeAlias = Sequence[Item] | Mapping[str, Sequence[Item]]
-Variants: TypeAlias = Mapping[str, Iterable[object]] | Sequence[Mapping[str, object]]
+Variants: TypeAlias = Mapping[str, Iterable[object] | type[int]] | Sequence[Mapping[str, object]]
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
 
@@ -38,6 +45,18 @@ def macro_text(value: object) -> str:
     if isinstance(value, bool) or type(value).__name__ in ("bool", "bool_"):  # NumPy's too
         return str(int(bool(value)))
     return str(value).removeprefix("torch.")
+
+
+def integer_text(macro: str, value: Any) -> str:
+    """The value of an open macro. It is never text, so that no caller's data can become source."""
+    if type(value) is not int:
+        import numbers  # not above, where it would slow every first call
+
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{macro} must be an integer, not {value!r}")
+    if not -(2**63) <= int(value) < 2**64:
+        raise ValueError(f"{macro} must fit in 64 bits")
+    return str(int(value))
 
 
 def _selector(text: str) -> str:
@@ -102,16 +121,20 @@ def _code_object(given: StrPath | tuple[str, StrPath]) -> tuple[str, Source]:
 def _define(name: str, value: object) -> tuple[str, str]:
     if not _IDENTIFIER.fullmatch(name):
         raise ValueError(f"{name!r} is not a macro name")
+    if value is int:
+        raise TypeError(f"int is not a value: to let {name} be any integer, pass variants={{{name!r}: int}}")
     text = _one_line(f"the value of {name}", macro_text(value))
     if text.rstrip().endswith("\\"):
         raise ValueError(f"the value of {name} must not end in a backslash")
     return name, text
 
 
-def _values(macro: str, given: Iterable[object]) -> Sequence[str]:
-    if isinstance(given, range):
+def _values(macro: str, given: Any) -> Sequence[str]:
+    if isinstance(given, range) or given is int:
         _define(macro, None)
-        return Numbers(given)
+        return Numbers(given) if isinstance(given, range) else Integers()
+    if isinstance(given, type) and not isinstance(given, Iterable):  # as an Enum is
+        raise TypeError(f"{macro} takes a list of values, or int for any integer, not {given.__name__}")
     return list(dict.fromkeys(_define(macro, value)[1] for value in _listed(macro, given)))
 
 
@@ -129,7 +152,9 @@ def _variants(given: Variants) -> Sequence[Variant]:
 
 
 class Declaration:
-    prebuilt: str | None = None  # which older pickles lack
+    # Older pickles lack these.
+    prebuilt: str | None = None
+    prebuild: list[Variant] | None = None
 
     def __init__(
         self,
@@ -145,6 +170,7 @@ class Declaration:
         variants: Variants,
         declared_in: str | None,
         prebuilt: StrPath | None = None,
+        prebuild: Sequence[Mapping[str, object]] | None = None,
     ) -> None:
         self.name = check_module_name(name)
         self.sources = _per_arch("sources", sources, lambda path: _source(path, SOURCE_SUFFIXES))
@@ -162,6 +188,50 @@ class Declaration:
         self.prebuilt = None if prebuilt is None else _absolute(prebuilt)
         if not self.sources:
             raise ValueError(f"module {name} has no sources")
+        if prebuild is not None:
+            listed = _listed("prebuild", prebuild)
+            if not all(isinstance(choice, Mapping) for choice in listed):
+                raise TypeError("prebuild must be a list of dicts, each with a value for every macro")
+            self.prebuild = list(dict.fromkeys(self.choose(choice, self.variants) for choice in listed))
+
+    @property
+    def macros(self) -> list[str]:
+        axes = self.variants.axes if isinstance(self.variants, Product) else dict(self.variants[0])
+        return list(axes)
+
+    @property
+    def to_build(self) -> Sequence[Variant]:
+        """The variants that a command builds ahead of any call."""
+        if self.prebuild is not None:
+            return self.prebuild
+        return [] if open_macros(self.variants) else self.variants
+
+    def nothing_to_build(self) -> str:
+        return (
+            f"{self.name} lists no variant to build ahead: give it prebuild=[...], "
+            "or record a run with JITOPS_RECORD=FILE and pass `jitops build --from FILE`"
+        )
+
+    def spell(self, choice: Mapping[str, object]) -> Variant:
+        """The text of a value for each macro, whether or not the module has that variant."""
+        macros, opened = self.macros, open_macros(self.variants)
+        if choice.keys() != set(macros):
+            raise TypeError(f"a variant of {self.name} is chosen by {macros}, not by {list(choice)}")
+        return tuple((macro, self.text_of(macro, choice[macro], opened)) for macro in macros)
+
+    def text_of(self, macro: str, value: object, opened: Sequence[str]) -> str:
+        return integer_text(f"{self.name}: {macro}", value) if macro in opened else macro_text(value)
+
+    def choose(self, choice: Mapping[str, object], among: Sequence[Variant]) -> Variant:
+        if (chosen := self.spell(choice)) not in among:
+            is_dtype = any(
+                isinstance(value, type) or type(value).__name__.lower().endswith("dtype")
+                for value in choice.values()
+            )
+            raise (TypeError if is_dtype else ValueError)(
+                f"{self.name} does not support {describe_variant(chosen)}. Its variants are {summary(among)}"
+            )
+        return chosen
 
     def supports(self, arch: str) -> bool:
         lists = (self.supported, [selector for selector, _ in self.sources])

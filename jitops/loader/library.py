@@ -1,16 +1,22 @@
 """One variant of a module: its exports, and the library that backs them on each device."""
 
+import contextlib
+import os
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from jitops.base import forking, settings
-from jitops.base.errors import Error
-from jitops.build.recipe import Variant
+from jitops.base import forking, limits, settings
+from jitops.base.errors import Error, NotBuiltError
+from jitops.build.recipe import Variant, describe_variant
 from jitops.loader.declaration import Declaration
 
 Binding = tuple[object, str, Callable[[int], int] | None]
+
+# By a module's name and declaring file, since a function may declare one anew on each call.
+_compiled: dict[tuple[str, str | None], set[Variant]] = {}
 
 
 class Stub(NamedTuple):
@@ -43,15 +49,30 @@ class Library:
         again = (_export_again, (self._declaration, self._variant, name, stub, has_fallback))
         return launcher.make_export(label, name, stub.parameter_names if stub else (), resolve, again)
 
+    def trial(self, name: str, stub: Stub) -> Callable[..., Any]:
+        """An export for the tuner, whose calls do not count as a use of the library."""
+        from jitops.loader.native import launcher
+
+        def resolve(device_type: int, index: int) -> Binding:
+            return self._checked(self._bind(device_type, index), name, stub)
+
+        return launcher.make_export(f"{self._declaration.name}.{name}", name, stub.parameter_names, resolve)
+
+    @forking.held_off()
+    def path_on(self, device_type: int, index: int) -> str:
+        """Loads the library there, if it has not been yet."""
+        return self._paths[self._bind(device_type, index)[1]]
+
     @forking.held_off()
     def _resolve(
         self, name: str, stub: Stub | None, has_fallback: bool, device_type: int, index: int
     ) -> Binding:
+        use = self._use_or_give_up if has_fallback else self._use
+        return self._checked(use(device_type, index), name, stub)
+
+    def _checked(self, binding: Binding, name: str, stub: Stub | None) -> Binding:
         from jitops.loader.native import launcher
 
-        binding = (
-            self._bind_or_give_up(device_type, index) if has_fallback else self._bind(device_type, index)
-        )
         module, found = self._declaration.name, launcher.signatures(binding[0])
         if name not in found:
             exports = ", ".join(sorted(found)) or "nothing: add JITOPS_EXPORT(function); to its source"
@@ -70,11 +91,11 @@ class Library:
             )
         return binding
 
-    def _bind_or_give_up(self, device_type: int, index: int) -> Binding:
+    def _use_or_give_up(self, device_type: int, index: int) -> Binding:
         key = (device_type, index)
         if key not in self._given_up:
             try:
-                return self._bind(device_type, index)
+                return self._use(device_type, index)
             except Error as error:
                 if not settings.fallback():
                     raise
@@ -82,6 +103,45 @@ class Library:
                 message = f"jitops: {self._declaration.name} falls back on plain torch, because {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
         raise GivenUp(self._given_up[key])
+
+    def _use(self, device_type: int, index: int) -> Binding:
+        started = time.time()
+        try:
+            binding = self._bind(device_type, index)
+        except NotBuiltError as error:
+            self._record(device_type, index)  # so that a node with no compiler can say what it needs
+            if self._variant in self._declaration.to_build:
+                raise
+            raise type(error)(
+                f"{error}\nFirst add {describe_variant(self._variant)} to the module's prebuild=[...]. "
+                "Or record a run with JITOPS_RECORD=FILE, and build with `--from FILE`."
+            ) from None
+        self._record(device_type, index)
+        with contextlib.suppress(OSError):
+            # Whichever process compiled a library that is so new, this call has waited for it.
+            if self._variant and os.path.getmtime(self._paths[binding[1]]) > started:
+                self.count_as_compiled()
+        return binding
+
+    def count_as_compiled(self) -> None:
+        name = self._declaration.name
+        variants = _compiled.setdefault((name, self._declaration.declared_in), set())
+        if len(variants) <= limits.QUIETLY_COMPILED_VARIANTS:
+            variants.add(self._variant)
+            if len(variants) > limits.QUIETLY_COMPILED_VARIANTS:
+                message = (
+                    f"jitops: this process has compiled {len(variants)} variants of {name}, the last for "
+                    f"{describe_variant(self._variant)}. Pass a value that keeps changing as an argument, "
+                    "or round it to a few sizes."
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _record(self, device_type: int, index: int) -> None:
+        if file := settings.record_file():
+            from jitops import devices
+            from jitops.loader import record
+
+            record.append(file, self._declaration, self._variant, devices.of(device_type, index).arch)
 
     def _bind(self, device_type: int, index: int) -> Binding:
         from jitops import devices

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jitops.base import forking, limits
-from jitops.build.recipe import Source, Variant, describe_variant
-from jitops.loader.declaration import Declaration, PerArch, StrPath, Variants, macro_text
+from jitops.base import forking, limits, settings
+from jitops.base.errors import NotBuiltError
+from jitops.build.recipe import Recipe, Source, Variant
+from jitops.loader.declaration import Declaration, PerArch, StrPath, Variants
 from jitops.loader.library import Library
-from jitops.loader.variants import AsDicts, count, summary
+from jitops.loader.variants import AsDicts, count, example, open_macros, summary
 
 # The CLI watches this while it runs a user's file, to find modules that no global name refers to.
 observers: list[Callable[[Declaration], None]] = []
@@ -34,7 +35,9 @@ class Module:
     Each export is an attribute, whose first call builds the library for its tensors' device or finds it in
     the cache. `sources`, `flags`, `link_flags` and `code_objects` are each a list, or a dict of lists under
     "all", "cuda", "hip", "cpu" or an arch. `variants` maps macro names to their values, or lists the allowed
-    combinations; each combination is a library of its own.
+    combinations; each combination is a library of its own. A macro that is mapped to `int` is open: it takes
+    any integer. `prebuild` lists the combinations that `jitops build` and `build_all` make, which are by
+    default all of them, or none if a macro is open. `prebuilt` is the folder that `jitops export` wrote.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class Module:
         archs: Sequence[str] = ("all",),
         code_objects: PerArch[StrPath | tuple[str, StrPath]] = (),
         variants: Variants | None = None,
+        prebuild: Sequence[Mapping[str, object]] | None = None,
         prebuilt: StrPath | None = None,
     ) -> None:
         declaration = Declaration(
@@ -65,6 +69,7 @@ class Module:
             {} if variants is None else variants,
             _declaring_file(),
             prebuilt,
+            prebuild,
         )
         self._adopt(declaration, declaration.variants)
         for observe in observers:
@@ -81,19 +86,22 @@ class Module:
         return self._declaration.name
 
     @property
-    def variants(self) -> Sequence[dict[str, str]]:
-        """A list, unless there are more than one command builds."""
+    def variants(self) -> Sequence[dict[str, Any]]:
+        """A list, unless there are more than one command builds. With an open macro, those of `prebuild`."""
+        if open_macros(self._declaration.variants):
+            return list(map(self._as_choice, self._to_build))
         lazy = AsDicts(self._variants)
         return lazy if count(self._variants) > limits.LIBRARIES_PER_COMMAND else list(lazy)
 
+    @property
+    def _to_build(self) -> Sequence[Variant]:
+        is_whole = self._variants is self._declaration.variants
+        return self._declaration.to_build if is_whole else self._variants
+
     def variant(self, **choice: object) -> "Module":
         """This module with one value for each of its variants' macros."""
-        chosen = self._choose(choice)
-        if self._library:
-            return self
-        return self._narrowed.get(chosen) or self._narrowed.setdefault(
-            chosen, _module_of(self._declaration, [chosen])
-        )
+        known = self._narrowed.get(self._declaration.spell(choice))
+        return known or self._narrow(self._declaration.choose(choice, self._variants))
 
     @forking.held_off()
     def build(self, arch: str = "native") -> Path:
@@ -103,17 +111,24 @@ class Module:
         self._only_library()
         if len(archs := devices.expand_archs([arch])) > 1:
             raise ValueError(f"{arch!r} means several archs ({', '.join(archs)}): call build_all()")
-        return self.build_all(archs[0])[0]
+        return self._build(self._variants, archs)[0]
 
     @forking.held_off()
     def build_all(self, *archs: str) -> list[Path]:
-        """Builds every variant for each arch, in parallel, and returns the libraries' paths."""
+        """Builds every variant, or those of `prebuild`, for each arch, and returns the libraries' paths."""
         from jitops import devices
-        from jitops.build import builder
+        from jitops.build import messages
 
         chosen = devices.expand_archs(archs)
-        limits.check_library_count(len(chosen) * count(self._variants))
-        recipes = [self._declaration.recipe(variant, arch) for arch in chosen for variant in self._variants]
+        if not self._to_build:
+            messages.say(self._declaration.nothing_to_build())
+        return self._build(self._to_build, chosen)
+
+    def _build(self, variants: Sequence[Variant], archs: list[str]) -> list[Path]:
+        from jitops.build import builder
+
+        limits.check_library_count(len(archs) * count(variants))
+        recipes = [self._declaration.recipe(variant, arch) for arch in archs for variant in variants]
         return [Path(target.result().library) for target in builder.build(recipes)]
 
     @forking.held_off()
@@ -121,13 +136,17 @@ class Module:
         """Whether calls on a device will work: by default the current GPU, or the CPU if there is none.
 
         Never raises. It is true if every variant is cached or can be built, and builds one if none is cached.
+        With an open macro it goes by those of `prebuild`, and without any by whether a call could compile.
         """
         from jitops import devices
         from jitops.loader import loading
 
         try:
             found = devices.named(device)
-            variants = itertools.islice(self._variants, limits.LIBRARIES_PER_COMMAND)
+            listed = self._to_build if open_macros(self._variants) else self._variants
+            if not listed:
+                _prove_buildable(self._declaration.recipe(example(self._variants), found.arch))
+            variants = itertools.islice(listed, limits.LIBRARIES_PER_COMMAND)
             loading.prove_loadable((self._declaration.recipe(v, found.arch) for v in variants), found)
         except Exception as error:
             return Availability(False, str(error))
@@ -156,33 +175,37 @@ class Module:
     def __repr__(self) -> str:
         return f"<jitops.Module {f'{self.name} {summary(self._variants)}'.strip()}>"
 
-    def _choose(self, choice: Mapping[str, object]) -> Variant:
-        macros = self._macros()
-        if choice.keys() != set(macros):
-            raise TypeError(f"a variant of {self.name} is chosen by {macros}, not by {list(choice)}")
-        chosen = tuple((macro, macro_text(choice[macro])) for macro in macros)
-        if chosen not in self._narrowed and chosen not in self._variants:
-            is_dtype = any(
-                isinstance(value, type) or type(value).__name__.lower().endswith("dtype")
-                for value in choice.values()
-            )
-            raise (TypeError if is_dtype else ValueError)(
-                f"{self.name} does not support {describe_variant(chosen)}. "
-                f"Its variants are {summary(self._variants)}"
-            )
-        return chosen
+    def _narrow(self, variant: Variant) -> "Module":
+        if self._library:
+            return self
+        return self._narrowed.get(variant) or self._narrowed.setdefault(
+            variant, _module_of(self._declaration, [variant])
+        )
 
-    def _macros(self) -> list[str]:
-        return [macro for macro, _ in self._declaration.variants[0]]
+    def _as_choice(self, variant: Variant) -> dict[str, Any]:
+        opened = open_macros(self._declaration.variants)
+        return {macro: int(value) if macro in opened else value for macro, value in variant}
 
     def _choice_needed(self) -> str:
-        example = ", ".join(f"{macro}={value!r}" for macro, value in self._declaration.variants[0])
-        return f"module {self.name} has variants: choose one, as in .variant({example}), or call .build_all()"
+        choice = self._as_choice(example(self._declaration.variants))
+        shown = ", ".join(f"{macro}={value!r}" for macro, value in choice.items())
+        return f"module {self.name} has variants: choose one, as in .variant({shown}), or call .build_all()"
 
     def _only_library(self) -> Library:
         if not self._library:
             raise ValueError(self._choice_needed())
         return self._library
+
+
+def _prove_buildable(recipe: Recipe) -> None:
+    """Compiles nothing, since the module may reject any value that was made up for it."""
+    from jitops.build import inputs, ninja, toolchains
+
+    inputs.Inputs(recipe)
+    if settings.no_build():
+        raise NotBuiltError(f"{recipe.module} compiles each variant at first use, and JITOPS_NO_BUILD is set")
+    toolchains.find(recipe.backend)
+    ninja.find()
 
 
 def _module_of(declaration: Declaration, variants: Sequence[Variant] | Mapping[Variant, object]) -> Module:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from jitops.base import limits
+from jitops.build.recipe import Variant
 from jitops.loader.declaration import macro_text
 from jitops.loader.module import Module
+from jitops.loader.variants import Integers, Product, first_at_least, open_macros
 
 __all__ = ["Dtype", "Equals", "Given", "Longer", "Row", "Size", "Table", "Value"]
 
@@ -76,7 +78,7 @@ class Row(NamedTuple):
 
     @property
     def kind(self) -> str:
-        return self.label or self.module.variants[0].get(KIND, self.module.name)
+        return self.label or dict(self.module._variants[0]).get(KIND, self.module.name)
 
 
 class Table:
@@ -195,24 +197,40 @@ class Table:
         return tuple(value for fact, value in pairs if not isinstance(fact, Condition))
 
     def _variant(self, module: Module, texts: Mapping[str, str]) -> Module | None:
-        first = module.variants[0]
-        if not any(getattr(self.facts.get(macro), "round_up", False) for macro in first):
-            with contextlib.suppress(TypeError, ValueError):
-                return module.variant(**{macro: texts.get(macro, value) for macro, value in first.items()})
-            return None
-        fitting = (v for v in module.variants if all(self._fits(macro, v[macro], texts) for macro in first))
-        return next((module.variant(**variant) for variant in fitting), None)
+        variants = module._variants
+        if unknown := [macro for macro in open_macros(variants) if macro not in self.facts]:
+            raise TypeError(f"{module.name} takes any integer for {unknown[0]}, so its table needs that fact")
+        if isinstance(variants, Product):
+            values = [self._value(macro, axis, texts) for macro, axis in variants.axes.items()]
+            found = tuple((m, v) for m, v in zip(variants.axes, values, strict=True) if v is not None)
+        elif any(self._rounds_up(macro) for macro, _ in variants[0]):
+            found = next((v for v in variants if all(self._fits(*pair, texts) for pair in v)), ())
+        else:
+            found = tuple((macro, texts.get(macro, value)) for macro, value in variants[0])
+        return module._narrow(found) if found in variants else None
+
+    def _value(self, macro: str, values: Sequence[str], texts: Mapping[str, str]) -> str | None:
+        """The first that fits."""
+        if self._rounds_up(macro):
+            return first_at_least(values, int(texts[macro]))
+        return text if (text := texts.get(macro, values[0])) in values else None
+
+    def _rounds_up(self, macro: str) -> bool:
+        return getattr(self.facts.get(macro), "round_up", False)
 
     def _fits(self, macro: str, value: str, texts: Mapping[str, str]) -> bool:
-        if getattr(self.facts.get(macro), "round_up", False):
+        if self._rounds_up(macro):
             return int(value) >= int(texts[macro])
         return texts.get(macro, value) == value
 
     def _refusal(self, rows: Sequence[Row], texts: Mapping[str, str]) -> Exception:
         """It blames the first argument that no variant takes, or else none that takes those before it."""
-        variants = [v for row in rows for v in row.module.variants[: limits.LIBRARIES_PER_COMMAND]]
+        variants = [dict(v) for row in rows for v in self._sample(row.module, texts)]
         asked = ",".join(f"{macro}={text}" for macro, text in texts.items() if macro in variants[-1])
         problem = f"{rows[-1].module.name} does not support {asked}"
+        for macro in (macro for row in rows for macro in open_macros(row.module._variants)):
+            if isinstance(fact := self.facts[macro], Dtype | Value) and texts[macro] not in Integers():
+                return TypeError(f"{fact.argument} must be an integer, not {texts[macro]}: {problem}")
         for after_the_others in (False, True):
             for macro, fact in self.facts.items():
                 offered = sorted(
@@ -228,6 +246,14 @@ class Table:
                 if after_the_others:
                     variants = [v for v in variants if macro not in v or self._fits(macro, v[macro], texts)]
         return ValueError(problem)
+
+    def _sample(self, module: Module, texts: Mapping[str, str]) -> Sequence[Variant]:
+        """Enough of its variants to tell which argument is to blame."""
+        variants = module._variants
+        if isinstance(variants, Product) and variants.size > limits.LIBRARIES_PER_COMMAND:
+            fitting = {macro: self._value(macro, values, texts) for macro, values in variants.axes.items()}
+            variants = Product({m: variants.axes[m] if v is None else [v] for m, v in fitting.items()})
+        return variants[: limits.LIBRARIES_PER_COMMAND]
 
 
 def _arguments(fact: Fact) -> Sequence[str]:

@@ -29,6 +29,18 @@ class Numbers(Sequence[str]):
     def __contains__(self, text: object) -> bool:
         return bool(re.fullmatch(r"0|-?[1-9][0-9]{0,99}", str(text))) and int(str(text)) in self._numbers
 
+    def first_at_least(self, least: int) -> str | None:
+        start, step = self._numbers.start, self._numbers.step
+        found = start if start >= least else least + (start - least) % step
+        return str(found) if found >= least and found in self._numbers else None
+
+
+class Integers(Numbers):
+    """The values of an open macro: all that a C++ literal holds. A compiler would cut a larger one short."""
+
+    def __init__(self) -> None:
+        super().__init__(range(-(2**63), 2**64))
+
 
 class Product(Sequence[Variant]):
     """Every combination of the macros' values. The last macro counts fastest."""
@@ -78,6 +90,24 @@ class AsDicts(Sequence[dict[str, str]]):
         return map(dict, self._variants)
 
 
+def open_macros(variants: Sequence[Variant]) -> list[str]:
+    """Those that take any integer."""
+    axes = variants.axes if isinstance(variants, Product) else {}
+    return [macro for macro, values in axes.items() if isinstance(values, Integers)]
+
+
+def example(variants: Sequence[Variant]) -> Variant:
+    """The first, but with 1 for each open macro."""
+    opened = open_macros(variants)
+    return tuple((macro, "1" if macro in opened else value) for macro, value in variants[0])
+
+
+def first_at_least(values: Sequence[str], least: int) -> str | None:
+    if isinstance(values, Numbers):
+        return values.first_at_least(least)
+    return next((value for value in values if int(value) >= least), None)
+
+
 def count(items: Collection[object]) -> int:
     """len() cannot pass 2^63."""
     return items.size if isinstance(items, Product | Numbers) else len(items)
@@ -86,9 +116,12 @@ def count(items: Collection[object]) -> int:
 def summary(variants: Sequence[Variant]) -> str:
     """Short, however many there are."""
     if count(variants) > _SHOWN and isinstance(variants, Product):
-        axes = variants.axes.items()
-        return " with ".join(f"{macro} of {_first(values, count(values), ', ')}" for macro, values in axes)
+        return " with ".join(f"{macro} of {_spell(values)}" for macro, values in variants.axes.items())
     return _first(map(describe_variant, variants), count(variants), "; ")
+
+
+def _spell(values: Sequence[str]) -> str:
+    return "any integer" if isinstance(values, Integers) else _first(values, count(values), ", ")
 
 
 def _first(texts: Iterable[str], total: int, separator: str) -> str:

@@ -131,12 +131,12 @@ class ByFunction(Exports):
         """Such as 1.0 beside 1, or -0.0 beside 0.0, which would be one key here."""
         return any(
             self.module._declaration.takes(macro, other)
-            for macro, value in zip(self.module.variants[0], values, strict=False)
+            for macro, value in zip(self.module._declaration.macros, values, strict=False)
             for other in _equal_spellings(macro_text(value))
         )
 
     def _module_for(self, choice: object, values: tuple[object, ...]) -> Module:
-        macros = list(self.module.variants[0])
+        macros = self.module._declaration.macros
         if choice is None and not (self.chooser and macros):
             return self.module
         if len(values) != len(macros):

@@ -75,7 +75,7 @@ def op(
         raise TypeError("@jitops.op takes the stub's module or table: write @jitops.op(kernels)")
     if isinstance(module, Table) and variant:
         raise TypeError("a table chooses the variant, so pass no variant= with it")
-    if isinstance(module, Module) and variant is None and module.variants[1:2]:
+    if isinstance(module, Module) and variant is None and not module._library:
         raise TypeError(
             f"module {module.name} has variants: pass a jitops.table.Table, or variant=, a function that "
             "chooses one"
