@@ -42,6 +42,7 @@ class Result(NamedTuple):
     path: str
     module: str
     arch: str
+    size: int
     facts: dict[str, Any]  # empty if the file is damaged or foreign
     foreign: bool = False  # of a format that this version of jitops does not know, and so must leave alone
 
@@ -95,18 +96,24 @@ def results_in(root: str) -> Iterator[Result]:
 
 
 def answers(root: str, question: Question) -> list[Result]:
-    """The sound ones, for any version of the code."""
+    """The sound ones, for any version of the code. Partial ones come last."""
     found = _in_folder(layout.tuned(root, question.arch, question.name), question.module, question.arch)
-    return [result for result in found if result.facts and result.winner in question.candidates]
+    sound = (result for result in found if result.facts and result.winner in question.candidates)
+    return sorted(sound, key=lambda result: result.facts["partial"])
 
 
 def store(
-    root: str, question: Question, seconds: Mapping[Variant, float], library: str, *, is_partial: bool
+    root: str,
+    question: Question,
+    seconds: Mapping[Variant, float],
+    winner: Recipe,
+    library: str,
+    is_partial: bool,
 ) -> None:
     """`library` is the winner's path. A partial result lacks some unbuilt candidates. Raises OSError."""
     from jitops.build import publish, sharing  # which a hit does not need
 
-    code, origin = _code_of(library)
+    code = _code_of(library)
     facts = {
         "format": FORMAT,
         **{name: value for name, value in question._asdict().items() if name != "candidates"},
@@ -117,7 +124,9 @@ def store(
         "partial": is_partial,
         "tuned": int(time.time()),
         "code": code,
-        **origin,
+        # For commands that do not know the module's declaration.
+        "roots": Inputs(winner).roots if code["inputs"] else {},
+        "declared_in": winner.declared_in,
     }
     folder, name = layout.tuned(root, question.arch, question.name), f"{digest_of(code)[:16]}.json"
     private = publish.private_directory(root, question.arch)
@@ -130,25 +139,24 @@ def store(
         shutil.rmtree(private, ignore_errors=True)
 
 
-def _code_of(library: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What tells this library's code from any other, and where its files were."""
+def count_text(count: int) -> str:
+    return f"{count} tuning {'result' if count == 1 else 'results'}"
+
+
+def _code_of(library: str) -> dict[str, Any]:
+    """What tells this library's code from any other."""
     digest = read(library).state
     try:
-        built = entry.read(os.path.dirname(library))
+        manifest = entry.read(os.path.dirname(library)).manifest
     except (entry.DamagedEntry, entry.ForeignEntry):  # it is a bundle's
-        return {"inputs": None, "files": {library: digest}, "library": digest}, {
-            "roots": {},
-            "declared_in": None,
-        }
-    manifest = built.manifest
+        return {"inputs": None, "files": {library: digest}, "library": digest}
     declared = manifest["inputs"]["files"].items()
     files = {label: state for label, state in declared if label.partition("/")[0] in manifest["roots"]}
-    code = {
+    return {
         "inputs": description_key(manifest["module"], manifest["inputs"]),
         "files": files | manifest["footprint"]["headers"],
         "library": digest,
     }
-    return code, {name: manifest[name] for name in ("roots", "declared_in")}
 
 
 def _in_folder(folder: str, module: str, arch: str) -> Iterator[Result]:
@@ -156,11 +164,12 @@ def _in_folder(folder: str, module: str, arch: str) -> Iterator[Result]:
         path = os.path.join(folder, name)
         try:
             with open(path, "rb") as stream:
-                facts = json.load(stream)
+                content = stream.read()
+            facts = json.loads(content)
             is_foreign = isinstance(facts["format"], int) and facts["format"] != FORMAT
             is_sound = facts["format"] == FORMAT and facts.pop("checksum", None) == digest_of(facts)
         except OSError:
             continue
         except (ValueError, LookupError, TypeError):
             is_foreign = is_sound = False
-        yield Result(path, module, arch, facts if is_sound else {}, is_foreign)
+        yield Result(path, module, arch, len(content), facts if is_sound else {}, is_foreign)

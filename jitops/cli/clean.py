@@ -8,10 +8,11 @@ import re
 import shutil
 import tempfile
 import time
+from pathlib import Path
 
 from jitops import devices
 from jitops.base import settings
-from jitops.build import commits, index, inventory, layout, messages, publish, scratch
+from jitops.build import commits, index, inventory, layout, messages, publish, scratch, tuned
 from jitops.cli import registry, tables
 from jitops.cli.freshness import Freshness
 from jitops.families.attention.aiter import catalogue, store
@@ -25,13 +26,16 @@ def run(arguments: argparse.Namespace) -> int:
     archs = devices.expand_archs(arguments.arch) if arguments.arch else inventory.archs_in(cache)
     everything = list(inventory.items(cache))
     items = [item for item in everything if item.arch in archs and (not names or item.module in names)]
-    for name in sorted(names - {item.module for item in everything}):
+    results = list(tuned.results_in(cache))
+    for name in sorted(names - {item.module for item in everything} - {result.module for result in results}):
         messages.say(f"the cache has no module called {name}")
     if foreign := sum(item.foreign for item in items):
         messages.say(f"left alone: {tables.entries_text(foreign)} in another version's format")
     items = [item for item in items if not item.foreign]
+    freshness = Freshness(declarations)
+    results = [each for each in results if each.arch in archs and (not names or each.module in names)]
+    results = _unwanted(results, arguments, freshness)
     if arguments.stale:
-        freshness = Freshness(declarations)
         items = [item for item in items if not (item.entry and freshness.is_current(item.entry))]
     if arguments.older_than is not None:
         cutoff = time.time() - arguments.older_than * _DAY
@@ -50,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
         elif not _remove(item):
             continue
         removed, freed = removed + 1, freed + size
+    forgotten = [result for result in results if _remove_result(result, dry_run=arguments.dry_run)]
+    freed += sum(result.size for result in forgotten)
     if not arguments.dry_run:
         for item in shared:
             _unlink(commits.record_path(item.directory, commit))
@@ -63,10 +69,40 @@ def run(arguments: argparse.Namespace) -> int:
         _remove_abandoned_scratch()
 
     verbs = ("Would remove", "free") if arguments.dry_run else ("Removed", "freed")
-    print(f"{verbs[0]} {tables.entries_text(removed)} and {verbs[1]} {tables.size_text(freed)} in {cache}")
+    gone = tables.entries_text(removed) + f" and {tuned.count_text(len(forgotten))}," * bool(forgotten)
+    print(f"{verbs[0]} {gone} and {verbs[1]} {tables.size_text(freed)} in {cache}")
     if shared:
         print(f"Kept {tables.entries_text(len(shared))} that other commits use")
-    return 0 if removed == len(items) else 1
+    return 0 if removed == len(items) and forgotten == results else 1
+
+
+def _unwanted(
+    results: list[tuned.Result], arguments: argparse.Namespace, freshness: Freshness
+) -> list[tuned.Result]:
+    if foreign := sum(result.foreign for result in results):
+        messages.say(f"left alone: {tuned.count_text(foreign)} in another version's format")
+    # No commit is recorded as using a result.
+    results = [result for result in results if not result.foreign and arguments.commit is None]
+    if arguments.stale:
+        results = [result for result in results if not freshness.is_current_result(result)]
+    if arguments.older_than is not None:
+        cutoff = time.time() - arguments.older_than * _DAY
+        results = [result for result in results if not result.facts or result.facts["tuned"] < cutoff]
+    return results
+
+
+def _remove_result(result: tuned.Result, *, dry_run: bool) -> bool:
+    if dry_run:
+        print(result.path)
+        return True
+    try:
+        Path(result.path).unlink(missing_ok=True)
+    except OSError as error:
+        messages.say(f"cannot remove {result.path}: {error.strerror}")
+        return False
+    _remove_if_empty(question := os.path.dirname(result.path))
+    _remove_if_empty(os.path.dirname(question))
+    return True
 
 
 def _one_commit(text: str, recorded: set[str]) -> str:

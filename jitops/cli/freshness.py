@@ -8,7 +8,7 @@ from typing import Any
 
 from jitops.base import archs, settings
 from jitops.base.errors import Error
-from jitops.build import inputs, layout, lookup
+from jitops.build import inputs, layout, lookup, tuned
 from jitops.build.entry import Entry
 from jitops.build.footprint import Footprint
 from jitops.build.inputs import Files, Inputs
@@ -39,6 +39,16 @@ class Freshness:
                 return True
         origins = [d.declared_in for d in self._declarations if d.name == manifest["module"]]
         return manifest["declared_in"] not in origins and not self.recorded_changes(entry)
+
+    def is_current_result(self, result: tuned.Result) -> bool:
+        """A result of tuning goes by the code alone, and outlives a compiler."""
+        if not result.facts:
+            return False
+        if any(map(result.is_for, self._declared(result.module, result.arch, result.winner))):
+            return True
+        origins = [d.declared_in for d in self._declarations if d.name == result.module]
+        is_judged = result.facts["code"]["inputs"] and result.facts["declared_in"] in origins
+        return not is_judged and result.files_hold(self._files(tuple(result.facts["roots"].items())))
 
     def toolchain_change(self, entry: Entry) -> list[str]:
         toolchain = self._required_toolchain(entry) if entry.footprint else None

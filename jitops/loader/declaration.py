@@ -138,7 +138,7 @@ def _values(macro: str, given: Any) -> Sequence[str]:
     return list(dict.fromkeys(_define(macro, value)[1] for value in _listed(macro, given)))
 
 
-def _variants(given: Variants) -> Sequence[Variant]:
+def listed_variants(given: Variants, what: str = "variants") -> Sequence[Variant]:
     found: Sequence[Variant] = []
     if isinstance(given, Mapping):
         found = Product({macro: _values(macro, values) for macro, values in given.items()})
@@ -147,7 +147,7 @@ def _variants(given: Variants) -> Sequence[Variant]:
             dict.fromkeys(tuple(_define(macro, each[macro]) for macro in given[0]) for each in given)
         )
     if not found:
-        raise ValueError("variants must list at least one value for each macro, and the same macros in each")
+        raise ValueError(f"{what} must list at least one value for each macro, and the same macros in each")
     return found
 
 
@@ -183,7 +183,7 @@ class Declaration:
         self.link_flags = _per_arch("link_flags", link_flags, lambda flag: _one_line("the flag", flag))
         self.supported = [_selector(text) for text in _listed("archs", supported)]
         self.code_objects = _per_arch("code_objects", code_objects, _code_object)
-        self.variants = _variants(variants)
+        self.variants = listed_variants(variants)
         self.declared_in = declared_in
         self.prebuilt = None if prebuilt is None else _absolute(prebuilt)
         if not self.sources:
@@ -214,13 +214,14 @@ class Declaration:
 
     def spell(self, choice: Mapping[str, object]) -> Variant:
         """The text of a value for each macro, whether or not the module has that variant."""
-        macros, opened = self.macros, open_macros(self.variants)
+        macros = self.macros
         if choice.keys() != set(macros):
             raise TypeError(f"a variant of {self.name} is chosen by {macros}, not by {list(choice)}")
-        return tuple((macro, self.text_of(macro, choice[macro], opened)) for macro in macros)
+        return tuple((macro, self.text_of(macro, choice[macro])) for macro in macros)
 
-    def text_of(self, macro: str, value: object, opened: Sequence[str]) -> str:
-        return integer_text(f"{self.name}: {macro}", value) if macro in opened else macro_text(value)
+    def text_of(self, macro: str, value: object) -> str:
+        is_open = isinstance(self.variants, Product) and isinstance(self.variants.axes[macro], Integers)
+        return integer_text(f"{self.name}: {macro}", value) if is_open else macro_text(value)
 
     def choose(self, choice: Mapping[str, object], among: Sequence[Variant]) -> Variant:
         if (chosen := self.spell(choice)) not in among:

@@ -1,6 +1,6 @@
 """Which export a call of an op runs. Each choice is made once, and then costs a lookup in a dict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -123,17 +123,9 @@ class ByFunction(Exports):
             return known
         values = choice if isinstance(choice, tuple) else (choice,)
         export = self.export_of(self._module_for(choice, values))
-        if self._has_equal_variant(values):
+        if has_equal_variant(self.module, zip(self.module._declaration.macros, values, strict=False)):
             return self._by_spelling.setdefault(repr(choice), export)
         return self.setdefault(choice, export)
-
-    def _has_equal_variant(self, values: tuple[object, ...]) -> bool:
-        """Such as 1.0 beside 1, or -0.0 beside 0.0, which would be one key here."""
-        return any(
-            self.module._declaration.takes(macro, other)
-            for macro, value in zip(self.module._declaration.macros, values, strict=False)
-            for other in _equal_spellings(macro_text(value))
-        )
 
     def _module_for(self, choice: object, values: tuple[object, ...]) -> Module:
         macros = self.module._declaration.macros
@@ -145,6 +137,15 @@ class ByFunction(Exports):
                 + (f"takes one value for each of {macros}" if macros else "has no variants")
             )
         return self.module.variant(**dict(zip(macros, values, strict=True)))
+
+
+def has_equal_variant(module: Module, chosen: Iterable[tuple[str, object]]) -> bool:
+    """Such as 1.0 beside 1, or -0.0 beside 0.0, which would be one key in a dict."""
+    return any(
+        module._declaration.takes(macro, other)
+        for macro, value in chosen
+        for other in _equal_spellings(macro_text(value))
+    )
 
 
 def _equal_spellings(text: str) -> set[str]:

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 
@@ -12,11 +12,14 @@ from jitops.base.torch_private import Overload
 from jitops.loader.module import Module
 from jitops.loader.table import Table
 from jitops.pytorch.autograd import Autograd
-from jitops.pytorch.choosing import ByFunction, ByTable
+from jitops.pytorch.choosing import ByFunction, ByTable, Exports
 from jitops.pytorch.entry import compile_entry
 from jitops.pytorch.kinds import HostTensor
 from jitops.pytorch.names import Namespace
 from jitops.pytorch.stubs import StubSignature
+
+if TYPE_CHECKING:
+    from jitops.pytorch.tuning import Tuning
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
@@ -47,7 +50,7 @@ class Op(Protocol[Parameters, Result]):
 
 
 def op(
-    module: Module | Table,
+    module: "Module | Table | Tuning",
     *,
     mutates: Sequence[str] = (),
     variant: Callable[..., Any] | None = None,
@@ -61,7 +64,7 @@ def op(
     The stub's body allocates and returns the results, if there are any. The export then receives those,
     followed by the stub's arguments.
 
-    module: the op's Module, or a Table that chooses among the variants of one or several.
+    module: the op's Module, a Table that chooses among the variants of one or several, or jitops.tune(...).
     mutates: the parameters that the export writes.
     variant: takes the stub's arguments, and gives the value of the module's macro, or a tuple of them. It may
         also give a Module to call, such as one for a single arch, with its variant chosen, or a function
@@ -72,7 +75,10 @@ def op(
         fake tensors, where torch.library.get_ctx().new_dynamic_size() stands for a size that is not known.
     """
     if not isinstance(module, Module | Table):
-        raise TypeError("@jitops.op takes the stub's module or table: write @jitops.op(kernels)")
+        from jitops.pytorch import tuning  # which other ops do not need
+
+        if not isinstance(module, tuning.Tuning):
+            raise TypeError("@jitops.op takes the stub's module or table: write @jitops.op(kernels)")
     if isinstance(module, Table) and variant:
         raise TypeError("a table chooses the variant, so pass no variant= with it")
     if isinstance(module, Module) and variant is None and not module._library:
@@ -84,9 +90,13 @@ def op(
     def decorate(stub: Callable[Parameters, Result]) -> Op[Parameters, Result]:
         signature = StubSignature(stub, mutates, export_allocates)
         common = (export or stub.__name__, signature, fallback)
-        exports = (
-            ByTable(module, *common) if isinstance(module, Table) else ByFunction(module, variant, *common)
-        )
+        exports: Exports
+        if isinstance(module, Table):
+            exports = ByTable(module, *common)
+        elif isinstance(module, Module):
+            exports = ByFunction(module, variant, *common)
+        else:
+            exports = tuning.ByTuning(module, variant, *common)
         autograd, is_shipped = Autograd(signature), stub.__module__.startswith("jitops.")
         entry, run, dispatch_to = compile_entry(stub, signature, exports, autograd)
 

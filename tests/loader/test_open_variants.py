@@ -167,6 +167,18 @@ def test_an_op_specialises_on_a_size_also_when_compiled(how):
         fill(torch.ones(3).double())
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_a_compiled_function_may_choose_a_variant_by_a_dynamic_size():
+    module = declare()
+    torch.compiler.reset()
+
+    @torch.compile(backend="eager", dynamic=True)
+    def scaled(x):
+        return x * module.variant(DTYPE=x.dtype, N=x.shape[0]).value()
+
+    assert [scaled(x)[0].item() for x in (torch.ones(3), torch.ones(5).half(), torch.ones(3))] == [3, 5, 3]
+
+
 def test_an_op_that_cannot_give_an_integer_is_told_so():
     with pytest.raises(TypeError, match="module opened has variants"):
         filling(declare(prebuild=[{"DTYPE": "float32", "N": 3}]))
