@@ -7,6 +7,8 @@ _HOST = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 # gcc would open a header under -isystem by its real path, and so hide a link that may move. And it would
 # go on for ever through a header that includes itself twice.
 FOR_GCC = ("-fno-canonical-system-headers", "-fmax-errors=50")
+# Stand-ins for <cuda_fp16.h> and its kin, found after the user's folders and before an installed toolkit's.
+CUDA_HEADERS = "-isystemjitops/jitops/cuda/headers"
 
 
 def nvcc_target(arch: str) -> str:
@@ -34,9 +36,9 @@ def for_source(arch: str, *, device_language: bool) -> list[str]:
         return [*language, *common, "-O2", "-Xcompiler=" + ",".join(_HOST)]
     if backend == "hip":
         language = ["-x", "hip", f"--offload-arch={arch}", "-O3"] if device_language else ["-O2"]
-        return [*language, *common, "-D__HIP_PLATFORM_AMD__", *_HOST]
+        return [*language, *common, "-D__HIP_PLATFORM_AMD__", CUDA_HEADERS, *_HOST]
     # A fortified longjmp refuses to switch between the stacks of the simulated threads.
-    return ["-x", "c++", *common, "-O2", "-ffp-contract=off", "-U_FORTIFY_SOURCE", *_HOST]
+    return ["-x", "c++", *common, "-O2", "-ffp-contract=off", "-U_FORTIFY_SOURCE", CUDA_HEADERS, *_HOST]
 
 
 def for_device_only(arch: str) -> list[str]:
