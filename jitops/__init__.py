@@ -30,9 +30,11 @@ if TYPE_CHECKING:  # for editors alone: a family works without a line here
     from jitops.families.rope.api import *  # noqa: F403
     from jitops.families.rope.images import *  # noqa: F403
     from jitops.loader import table as table
+    from jitops.loader.bundled import load as load
     from jitops.pytorch import dtypes as dtypes
     from jitops.pytorch.kinds import HostTensor as HostTensor
     from jitops.pytorch.op import op as op
+    from jitops.pytorch.tuning import tune as tune
 
 __version__ = "0.2.0"
 
@@ -51,7 +53,12 @@ __all__ = [
 sys.meta_path.insert(0, moved.Finder())
 
 _SUBPACKAGES = ("devices", "families", "flash_attn", "integrations", "mla", "ops")
-_HOMES = {"op": "jitops.pytorch.op", "HostTensor": "jitops.pytorch.kinds"}
+_HOMES = {
+    "op": "jitops.pytorch.op",
+    "HostTensor": "jitops.pytorch.kinds",
+    "load": "jitops.loader.bundled",
+    "tune": "jitops.pytorch.tuning",
+}
 
 
 def _offer_attention_to_torch() -> None:

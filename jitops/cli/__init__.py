@@ -131,7 +131,7 @@ def _parser() -> argparse.ArgumentParser:
     command(
         "why", "say what makes a module's next call rebuild", modules="+", arch="this machine's GPUs, or cpu"
     )
-    command("new", "write a working op and its test into a new folder").add_argument("name", metavar="NAME")
+    command("new", "write a package with a working op and its test").add_argument("name", metavar="NAME")
     return parser
 
 

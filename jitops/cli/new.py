@@ -4,17 +4,27 @@ import argparse
 import json
 import keyword
 import re
+import shlex
 import sys
 from pathlib import Path
 from string import Template
 
+import jitops
 from jitops import devices
 from jitops.base import archs, paths
 from jitops.build import commands, flags, toolchains
 from jitops.build.inputs import DEVICE_PRELUDE
 
 _TEMPLATES = Path(__file__).parent / "template"
-_FILES = {"op.cu.in": "{}.cu", "op.py.in": "{}.py", "test_op.py.in": "test_{}.py"}
+_FILES = {
+    "op.cu.in": "{0}/{0}.cu",
+    "kernels.py.in": "{0}/kernels.py",
+    "op.py.in": "{0}/_op.py",
+    "init.py.in": "{0}/__init__.py",
+    "test_op.py.in": "test_{0}.py",
+    "pyproject.toml.in": "pyproject.toml",
+    "setup.py.in": "setup.py",
+}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -24,17 +34,22 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{name!r} cannot name a Python function: use letters, digits and '_'")
     if name in sys.stdlib_module_names or name in ("jitops", "torch", "pytest", "kernels"):
         raise ValueError(f"{name!r} would hide a name that the op or its test imports: choose another")
+    values = {"name": name, "project": name.rstrip("_"), "version": jitops.__version__}
     files = {
-        pattern.format(name): Template((_TEMPLATES / source).read_text()).substitute(name=name)
+        pattern.format(name): Template((_TEMPLATES / source).read_text()).substitute(values)
         for source, pattern in _FILES.items()
     }
-    files["compile_commands.json"] = json.dumps([_editor_command(folder / f"{name}.cu")], indent=1) + "\n"
+    source = folder / name / f"{name}.cu"
+    files["compile_commands.json"] = json.dumps([_editor_command(source)], indent=1) + "\n"
     if taken := [file for file in files if (folder / file).exists()]:
         raise ValueError(f"{folder / taken[0]} exists, and would be overwritten")
-    folder.mkdir(parents=True, exist_ok=True)
+    source.parent.mkdir(parents=True, exist_ok=True)
     for file, text in files.items():
         (folder / file).write_text(text)
-    print(f"Wrote {', '.join(files)} in {folder}\nTry it: pytest {arguments.name}")
+    print(f"Wrote {', '.join(files)} in {folder}")
+    print(f"Try it:  pytest {shlex.quote(arguments.name)}")
+    print(f"Ship it: in that folder, jitops export {name}/kernels.py --arch ARCH -o {name}/lib")
+    print("         and then pip wheel --no-deps -w dist .")
     return 0
 
 

@@ -1,11 +1,12 @@
-"""From a recipe to a loaded library: look in the caches, build on a miss, load."""
+"""From a recipe to a loaded library: look in its bundle and the caches, build on a miss, load."""
 
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 
 from jitops import devices
-from jitops.base import archs, settings
-from jitops.base.errors import Error, NotBuiltError
+from jitops.base import archs, paths, settings
+from jitops.base.errors import BuildError, Error, NotBuiltError, ToolchainError
 from jitops.build import commits, lookup, toolchains
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
@@ -14,6 +15,10 @@ from jitops.loader.native import launcher
 
 # A build is repeated only if someone deletes its result before it is loaded.
 _MAX_BUILDS = 5
+
+# The folder that the optional wheel of the shipped ops installs, which is their bundle.
+_SHIPPED_BUNDLE = "jitops_prebuilt"
+_SHIPPED_SOURCES = f"{paths.CSRC}/ops/"
 
 # For each path, the digests of the libraries that this process has opened there.
 _opened: dict[str, list[str]] = {}
@@ -46,36 +51,120 @@ def load(recipe: Recipe, device: devices.Device, loaded_path: str | None = None)
 def load_if_cached(recipe: Recipe, device: devices.Device) -> tuple[object, str] | None:
     """As `load`, but it never builds, and a module that was never built costs no reading of its sources."""
     misfits: list[str] = []
-    found = _load_cached(recipe, device, misfits) if lookup.has_module(recipe.module, recipe.arch) else None
+    found = _load_cached(recipe, device, misfits) if was_ever_built(recipe) else None
     for misfit in misfits:
         _say_if_verbose(misfit)
     return found
+
+
+def was_ever_built(recipe: Recipe) -> bool:
+    """Whether its bundle or a cache has any library of the recipe's module and arch. It reads no source."""
+    if folder := bundle_of(recipe):
+        from jitops.build import bundle
+
+        if bundle.has_module(folder, recipe.module, recipe.arch):
+            return True
+    return lookup.has_module(recipe.module, recipe.arch)
+
+
+def bundle_of(recipe: Recipe) -> str | None:
+    """The folder of the bundle that is searched before the caches."""
+    if recipe.prebuilt or not recipe.sources[0].path.startswith(_SHIPPED_SOURCES):
+        return recipe.prebuilt
+    # As an import would find it, but with one system call for each folder.
+    folders = (f"{site or '.'}/{_SHIPPED_BUNDLE}" for site in sys.path)
+    found = next((folder for folder in folders if os.access(folder, os.F_OK)), None)
+    return found and os.path.abspath(found)
+
+
+def find_or_build(recipes: Sequence[Recipe]) -> list[str]:
+    """The path of each recipe's library, in its bundle or else in the cache. Loads nothing."""
+    from jitops.build import builder, bundle
+
+    found: dict[Recipe, str] = {}
+    misfits: list[str] = []
+    for recipe in recipes:
+        if folder := bundle_of(recipe):
+            if path := bundle.find(folder, recipe, lambda library: library.path, reasons := list[str]()):
+                found[recipe] = path
+            else:
+                _inputs(recipe, reasons)
+                misfits += reasons
+    if missing := [recipe for recipe in recipes if recipe not in found]:
+        targets = builder.build(missing, misfits=list(dict.fromkeys(misfits)))
+        found |= {target.recipe: target.result().library for target in targets}
+    return [found[recipe] for recipe in recipes]
 
 
 def prove_loadable(recipes: Iterable[Recipe], device: devices.Device) -> None:
     """Raises what a first call would. Builds at most one of the recipes, and makes no GPU context."""
     unattached = device._replace(driver=0)
     missing, any_cached = None, False
+    misfits: list[str] = []
     for recipe in recipes:
-        if _load_cached(recipe, unattached, []):
+        if _load_cached(recipe, unattached, [] if missing else misfits):
             any_cached = True
         else:
             missing = missing or recipe
         if missing and any_cached:
-            _require_permission_to_build(missing, [])
-            toolchains.find(missing.backend)
+            _require_permission_to_build(missing, misfits)
+            _require_compiler(missing, misfits)
             return
     if missing:
         load(missing, unattached)
 
 
 def _load_cached(recipe: Recipe, device: devices.Device, misfits: list[str]) -> tuple[object, str] | None:
-    for entry in lookup.for_call(Inputs(recipe)):
+    if (folder := bundle_of(recipe)) and (loaded := _load_bundled(folder, recipe, device, misfits)):
+        return loaded
+    for entry in lookup.for_call(_inputs(recipe, misfits)):
         if loaded := _try(entry, device, misfits):
             commits.note(entry, recipe)
             _say_if_verbose(f"loaded {recipe} from {entry.library}")
             return loaded
     return None
+
+
+def _load_bundled(
+    folder: str, recipe: Recipe, device: devices.Device, misfits: list[str]
+) -> tuple[object, str] | None:
+    from jitops.build import bundle
+
+    def load_it(library: bundle.Library) -> tuple[object, str]:
+        if not (problem := _runtime_problem(library.facts["runtime_major"], device)):
+            try:
+                return _open(library.path, device), library.path
+            except OSError as error:
+                problem = str(error)
+        raise bundle.Unfit(f"{library.path} does not fit: {problem}")
+
+    if loaded := bundle.find(folder, recipe, load_it, misfits):
+        _say_if_verbose(f"loaded {recipe} from {loaded[1]}")
+    else:
+        _say_if_verbose(f"{recipe} is not taken from its bundle: {misfits[-1]}")
+    return loaded
+
+
+def _inputs(recipe: Recipe, misfits: list[str]) -> Inputs:
+    """A module with a bundle need not have its sources, and then the bundle's fault is the one to tell."""
+    cannot_load = f"cannot load {recipe}: {'; and '.join(misfits)}"
+    if not recipe.sources:
+        raise NotBuiltError(cannot_load)
+    try:
+        return Inputs(recipe)
+    except BuildError as error:
+        if not recipe.prebuilt or all(os.path.exists(s.path) for s in recipe.sources if s.directory):
+            raise
+        raise NotBuiltError(f"{cannot_load}\nAnd jitops {error}") from None
+
+
+def _require_compiler(recipe: Recipe, misfits: list[str]) -> None:
+    try:
+        toolchains.find(recipe.backend)
+    except ToolchainError as error:
+        from jitops.build import messages
+
+        raise NotBuiltError(messages.not_built(recipe, str(error), misfits)) from None
 
 
 def _say_if_verbose(text: str) -> None:
@@ -93,17 +182,21 @@ def _require_permission_to_build(recipe: Recipe, misfits: list[str]) -> None:
 
 
 def _try(entry: Entry, device: devices.Device, misfits: list[str]) -> tuple[object, str] | None:
-    backend, built_for = archs.backend_of(device.arch), entry.manifest["toolchain"]["runtime_major"]
-    # CUDA's driver runs what older toolkits built. A HIP runtime has no such promise across major versions.
-    if built_for > device.runtime_major or (backend == "hip" and built_for != device.runtime_major):
-        problem = f"it needs {backend.upper()} {built_for}, and this machine runs {device.runtime_major}"
-    else:
+    if not (problem := _runtime_problem(entry.manifest["toolchain"]["runtime_major"], device)):
         # The dynamic linker is the judge of whether the C and C++ runtimes fit.
         try:
             return _open(path := _unused_spelling(entry), device), path
         except OSError as error:
             problem = lookup.mount_problem(entry.directory) or str(error)
     misfits.append(f"{entry.directory} does not fit: {problem}")
+    return None
+
+
+def _runtime_problem(built_for: int, device: devices.Device) -> str | None:
+    backend = archs.backend_of(device.arch)
+    # CUDA's driver runs what older toolkits built. A HIP runtime has no such promise across major versions.
+    if built_for > device.runtime_major or (backend == "hip" and built_for != device.runtime_major):
+        return f"it needs {backend.upper()} {built_for}, and this machine runs {device.runtime_major}"
     return None
 
 

@@ -19,9 +19,9 @@ def test_new_gives_a_passing_test_and_a_working_editor_command(project):
     )
     [command] = json.loads((project.root / "gain/compile_commands.json").read_text())
     subprocess.run(command["arguments"], cwd=command["directory"], check=True)
-    project.write("gain/gain.cu", "edited")
+    project.write("gain/gain/gain.cu", "edited")
     assert "would be overwritten" in project.cli("new", "gain", succeeds=False).stderr
-    assert (project.root / "gain/gain.cu").read_text() == "edited"
+    assert (project.root / "gain/gain/gain.cu").read_text() == "edited"
 
 
 @pytest.mark.parametrize("name", ["my-op", "class", "2d", "torch", "random"])
