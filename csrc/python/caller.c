@@ -54,6 +54,7 @@ static char* through_callback(PythonCall* call, int64_t bytes) {
 }
 
 static int workspace(Call* base, size_t bytes, void** memory) {
+  if (base->on_host) return JITOPS_OK;
   PythonCall* call = (PythonCall*)base;
   enter_python(call);
   // torch aligns a GPU's memory well enough.

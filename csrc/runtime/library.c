@@ -26,17 +26,22 @@ Library* library_open(const char* path, const Driver* driver, int ordinal, const
   if (status) return *problem = driver->explain(status), NULL;
   void* handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (!handle) return *problem = dlerror(), NULL;
-  const JitopsLibrary* (*describe)(void) = dlsym(handle, "jitops_library");
+  return library_adopt(handle, dlsym, &device, problem);
+}
+
+Library* library_adopt(void* handle, FindSymbol find, const Device* device, const char** problem) {
+  const JitopsLibrary* (*describe)(void) = find(handle, "jitops_library");
   if (describe && describe()->abi_version != JITOPS_ABI_VERSION)
     return *problem = "it was built for another ABI version than the launcher; reinstall jitops", NULL;
   Library* library = calloc(1, sizeof *library);
   if (!library) return *problem = "out of memory", NULL;
   library->handle = handle;
+  library->find = find;
   library->exports = describe ? describe()->exports : NULL;
-  const JitopsNames* (*names)(void) = dlsym(handle, "jitops_names");
+  const JitopsNames* (*names)(void) = find(handle, "jitops_names");
   library->names = names ? names() : NULL;
-  library->take_error = dlsym(handle, "jitops_take_error");
-  library->device = device;
+  library->take_error = find(handle, "jitops_take_error");
+  library->device = *device;
   pthread_mutex_init(&library->objects_lock, NULL);
   return library;
 }
@@ -92,11 +97,11 @@ static int find_kernel(JitopsCall* call, const char* object_name, const char* sy
   const Driver* driver = library->device.driver;
   char image_symbol[256];
   snprintf(image_symbol, sizeof image_symbol, "jitops_object_%s", object_name);
-  const void* image = dlsym(library->handle, image_symbol);
+  const void* image = library->find(library->handle, image_symbol);
   if (!image)
     return launch_error(call, "no code object '%s', for kernel '%s', is embedded", object_name, symbol);
   if (!driver) {
-    *found = dlsym(library->handle, symbol);
+    *found = library->find(library->handle, symbol);
     return *found ? JITOPS_OK : launch_error(call, "no kernel '%s' in code object '%s'", symbol, object_name);
   }
   pthread_mutex_lock(&library->objects_lock);

@@ -7,9 +7,13 @@
 
 typedef struct LoadedObject LoadedObject;
 
+// As dlsym.
+typedef void* (*FindSymbol)(void* handle, const char* name);
+
 // Never freed: a launched kernel or a captured graph may use its code at any later time.
 typedef struct {
   void* handle;
+  FindSymbol find;
   const JitopsExport* exports;
   const JitopsNames* names;
   const char* (*take_error)(void);
@@ -24,7 +28,7 @@ typedef struct Block Block;
 
 // What the program that calls an export does for it. An int is a JITOPS status.
 typedef struct {
-  // Memory on the GPU, as JitopsHost's. If it leaves `memory` null, the driver allocates and the call waits.
+  // As JitopsHost's. If it leaves `memory` null, the runtime allocates, and the call waits for the device.
   int (*workspace)(Call* call, size_t bytes, void** memory);
   // As JitopsHost's.
   int (*allocate)(Call* call, const int64_t* shape, int ndim, JitopsDType dtype, const JitopsTensor** tensor);
@@ -43,6 +47,8 @@ struct Call {
 
 // `driver` is null for the host. On failure, returns null and sets `problem`.
 Library* library_open(const char* path, const Driver* driver, int ordinal, const char** problem);
+// The same for code that is in the process already, on a device that is open.
+Library* library_adopt(void* handle, FindSymbol find, const Device* device, const char** problem);
 
 // Runs an export with the library's device current. Returns a JITOPS status.
 // If it `waits`, all of the device's work ends before the export starts, and again before this returns.

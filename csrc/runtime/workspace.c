@@ -30,7 +30,7 @@ int take_workspace(JitopsCall* abi, uint64_t bytes, void** memory) {
   Call* call = (Call*)abi;
   *memory = NULL;
   if (!bytes) return JITOPS_OK;
-  int status = call->on_host ? JITOPS_OK : call->caller->workspace(call, bytes, memory);
+  int status = call->caller->workspace(call, bytes, memory);
   return status || *memory ? status : take_own(call, bytes, memory);
 }
 
