@@ -58,8 +58,12 @@ class _Rows(Sequence[Row]):
 
     def _all(self) -> list[Row]:
         is_amd = torch.version.hip or devices.named("cpu").arch.startswith("gfx")  # or an emulated one
+        return self.on_any_machine(with_aiters=bool(is_amd))
+
+    def on_any_machine(self, with_aiters: bool = True) -> list[Row]:
+        """For a C++ library, which may run on another."""
         paged = _PAGED_ROWS if self._direction == "forward" else []
-        return [*paged, *(aiters_rows(self._direction) if is_amd else []), *self._ours]
+        return [*paged, *(aiters_rows(self._direction) if with_aiters else []), *self._ours]
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self._all())

@@ -1,0 +1,89 @@
+"""A part: one variant for one arch, as objects that can be linked beside every other variant's.
+
+The cache keeps only finished libraries, which cannot be linked again. So each recipe is built as a library
+that also carries its objects as data. They are cached and checked for freshness like any other.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from jitops.base.errors import BuildError, Error
+from jitops.build import builder, toolchains
+from jitops.build.inputs import Inputs
+from jitops.build.recipe import Recipe
+from jitops.build.toolchains import Toolchain
+from jitops.cxx import elf
+
+_ENTRY_POINTS = ("jitops_library", "jitops_names", "jitops_take_error")
+
+
+class Part(NamedTuple):
+    number: int
+    recipe: Recipe
+    inputs: Inputs
+    toolchain: Toolchain
+    objects: list[str]  # these and the images are files in the folder of the export's work
+    images: dict[str, str]  # its code objects, by the names that they have in the final library
+    symbols: dict[str, str]  # for each name that the runtime may look up, its symbol in the final library
+    undefined: set[str]
+
+
+def _linked_objects(recipe: Recipe) -> list[str]:
+    """As the workspace names them. The cpu archs link a code object as ordinary code."""
+    count = len(recipe.sources) + (len(recipe.code_objects) if recipe.backend == "cpu" else 0)
+    return [f"u{index}.o" for index in range(count)]
+
+
+def _carrier(recipe: Recipe) -> Recipe:
+    """It is never loaded. The module's own link flags, which might strip it, wait for the final link."""
+    as_data = ["-Wl,--format=binary", *(f"-Wl,{name}" for name in _linked_objects(recipe))]
+    link_flags = (*as_data, "-Wl,--format=default,-z,noexecstack,--unresolved-symbols=ignore-all")
+    # Link-time optimisation would leave the symbols in the compiler's own format.
+    flags = tuple(flag for flag in recipe.flags if "-flto" not in flag)
+    return recipe._replace(flags=flags, link_flags=link_flags, prebuilt=None)
+
+
+def build(recipes: Sequence[Recipe], folder: Path, jobs: int | None) -> list[Part]:
+    targets = builder.build([_carrier(recipe) for recipe in recipes], jobs=jobs)
+    return [
+        _unpack(number, recipe, target, folder)
+        for number, (recipe, target) in enumerate(zip(recipes, targets, strict=True))
+    ]
+
+
+def _unpack(number: int, recipe: Recipe, target: builder.Target, folder: Path) -> Part:
+    carrier = _parsed(Path(target.result().library).read_bytes(), recipe)
+    # A hit needs no compiler, but the final link does.
+    toolchain = target.toolchain if hasattr(target, "toolchain") else toolchains.find(recipe.backend)
+    carried = {symbol.name: symbol for symbol in carrier.symbols}
+    objects, every = [], []
+    for name in _linked_objects(recipe):
+        start, end = (carried[f"_binary_{name.replace('.', '_')}_{edge}"] for edge in ("start", "end"))
+        image = carrier.read(start, end.value - start.value)
+        every += _parsed(image, recipe).symbols
+        objects.append(f"p{number}-{name}")
+        (folder / objects[-1]).write_bytes(image)
+    # All variants use the same names for different code.
+    own = elf.rename_apart([folder / name for name in objects], f".p{number}")
+    kernels = [symbol.name for symbol in every if symbol.is_visible_function and recipe.backend == "cpu"]
+    symbols = {name: own[name] for name in (*_ENTRY_POINTS, *kernels) if name in own}
+    if "jitops_library" not in symbols:
+        raise Error(f"{recipe} exports nothing: add JITOPS_EXPORT(function); to its source")
+
+    images = {}
+    for name, _ in recipe.code_objects:
+        symbol = carried[f"jitops_object_{name}"]
+        image = carrier.read(symbol, symbol.size)
+        digest = hashlib.sha256(image).hexdigest()[:32]  # so that variants share what they have in common
+        (folder / f"{digest}.image").write_bytes(image)
+        images[digest], symbols[symbol.name] = f"{digest}.image", f"jitops_object_{digest}"
+    undefined = {symbol.name for symbol in every if not symbol.is_defined} - own.keys()
+    return Part(number, recipe, target.inputs, toolchain, objects, images, symbols, undefined)
+
+
+def _parsed(image: bytes, recipe: Recipe) -> elf.Elf:
+    if not image.startswith(elf.MAGIC):
+        raise BuildError(f"cannot export {recipe}: its compiler did not make 64-bit, little-endian ELF code")
+    return elf.Elf(image)
