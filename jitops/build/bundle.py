@@ -105,6 +105,17 @@ def libraries(folder: str, module: str, arch: str, digest: str) -> list[Library]
     return [Library(folder, module, arch, facts, sources[facts["sources"]]) for facts in listing["libraries"]]
 
 
+def libraries_of(folder: str, module: str) -> list[Library]:
+    """For every arch. Raises Unfit."""
+    while True:
+        digests = _listed(folder, index := index_of(folder), module)
+        try:
+            return [each for arch in digests for each in libraries(folder, module, arch, digests[arch])]
+        except Damaged:
+            if index_of(folder) == index:  # or else an export has replaced the listing
+                raise
+
+
 def has_module(folder: str, module: str, arch: str) -> bool:
     try:
         return arch in index_of(folder).get(module, ())
@@ -140,7 +151,7 @@ def find(folder: str, recipe: Recipe, use: Callable[[Library], Result], misfits:
     return None
 
 
-def listed(folder: str, index: Index, module: str) -> dict[str, str]:
+def _listed(folder: str, index: Index, module: str) -> dict[str, str]:
     """The digest of each of a module's listings, by arch. Raises Unfit."""
     if not index:
         raise Unfit(f"there is no bundle in {folder}: `jitops export` writes one")
@@ -151,7 +162,7 @@ def listed(folder: str, index: Index, module: str) -> dict[str, str]:
 
 def _candidates(folder: str, index: Index, recipe: Recipe) -> list[Library]:
     module, arch, machine = recipe.module, recipe.arch, os.uname().machine
-    if arch not in (digests := listed(folder, index, module)):
+    if arch not in (digests := _listed(folder, index, module)):
         raise Unfit(f"the bundle in {folder} has {module} only for {', '.join(digests)}, not for {arch}")
     of_arch = libraries(folder, module, arch, digests[arch])
     if not (same := [library for library in of_arch if library.facts["variant"] == dict(recipe.variant)]):

@@ -18,6 +18,8 @@ def check(folder: str, recipes: Sequence[Recipe]) -> None:
     """Raises what can be told before anything is compiled."""
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise ValueError(f"{folder} is not a folder")
+    if os.path.realpath(folder) in map(os.path.realpath, lookup.all_caches()):
+        raise ValueError(f"{folder} is a cache: export to a folder of its own, and pass that as prebuilt=")
     bundle_folder.contents(folder, [])
     seen: dict[object, Recipe] = {}
     for recipe in recipes:

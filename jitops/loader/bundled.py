@@ -39,10 +39,8 @@ def load(folder: StrPath, name: str) -> module.Module:
     Its variants are those that were exported. A library is loaded by the first call that needs it.
     """
     path = os.path.join(os.getcwd(), folder) if not os.path.isabs(folder) else os.fspath(folder)
-    digests = bundle.listed(path, bundle.index_of(path), check_module_name(name))
-    variants: dict[object, Variant] = {}
-    for arch, digest in digests.items():
-        for library in bundle.libraries(path, name, arch, digest):
-            variants.setdefault(frozenset(library.variant), library.variant)
-    declaration = BundledDeclaration(name, path, list(digests), list(variants.values()))
+    libraries = bundle.libraries_of(path, check_module_name(name))
+    archs = dict.fromkeys(library.arch for library in libraries)
+    variants = {frozenset(library.variant): library.variant for library in libraries}
+    declaration = BundledDeclaration(name, path, list(archs), list(variants.values()))
     return module._module_of(declaration, declaration.variants)

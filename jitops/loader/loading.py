@@ -82,17 +82,18 @@ def find_or_build(recipes: Sequence[Recipe]) -> list[str]:
     from jitops.build import builder, bundle
 
     found: dict[Recipe, str] = {}
-    misfits: list[str] = []
+    misfits: dict[Recipe, list[str]] = {recipe: [] for recipe in recipes}
     for recipe in recipes:
         if folder := bundle_of(recipe):
-            if path := bundle.find(folder, recipe, lambda library: library.path, reasons := list[str]()):
+            if path := bundle.find(folder, recipe, lambda library: library.path, misfits[recipe]):
                 found[recipe] = path
             else:
-                _inputs(recipe, reasons)
-                misfits += reasons
-    if missing := [recipe for recipe in recipes if recipe not in found]:
-        targets = builder.build(missing, misfits=list(dict.fromkeys(misfits)))
-        found |= {target.recipe: target.result().library for target in targets}
+                _inputs(recipe, misfits[recipe])
+    missing = [recipe for recipe in recipes if recipe not in found]
+    for target in builder.build(missing) if missing else ():
+        if isinstance(error := target.outcome, NotBuiltError):
+            raise type(error)("\n".join([str(error), *misfits[target.recipe]]))
+        found[target.recipe] = target.result().library
     return [found[recipe] for recipe in recipes]
 
 

@@ -152,18 +152,19 @@ raise SystemExit(main(["export", "ops.py", "--arch={}", "--variant=K={}", "-o", 
     assert held(author) == [f"demo[K={k}] for {arch}" for arch, k in choices]
 
 
-def test_a_reader_follows_an_export_that_overtakes_it(author, monkeypatch):
+@pytest.mark.parametrize(("owner", "step"), [(bundle, "libraries"), (bundle.Library, "verify")])
+def test_a_reader_follows_an_export_that_overtakes_it(author, monkeypatch, owner, step):
     assert export() == 0
-    module, verify = jitops.load("lib", "demo"), bundle.Library.verify
+    original = getattr(owner, step)
 
-    def export_first(library):
-        monkeypatch.setattr(bundle.Library, "verify", verify)
+    def export_first(*arguments):
+        monkeypatch.setattr(owner, step, original)
         author.set_answer(5)
         assert export() == 0
-        verify(library)
+        return original(*arguments)
 
-    monkeypatch.setattr(bundle.Library, "verify", export_first)
-    assert module.variant(K=2).f() == 10
+    monkeypatch.setattr(owner, step, export_first)
+    assert answers() == [5, 10]
 
 
 def test_exporting_again_mends_damage_but_leaves_a_newer_format_alone(author, capsys):
@@ -252,6 +253,10 @@ def test_bad_arguments_are_refused_before_any_build(author, capsys, arguments, m
     assert export(*arguments) == 2
     output = capsys.readouterr()
     assert message in output.err and not output.out and not (author.root / "lib").exists()
+
+
+def test_a_cache_cannot_be_the_bundle(author, capsys):
+    assert export("-o", str(author.cache)) == 2 and "is a cache" in capsys.readouterr().err
 
 
 def test_two_modules_that_a_bundle_could_not_tell_apart_are_refused(author, capsys):
