@@ -94,7 +94,7 @@ import itertools, os, shutil, sys, jitops
 from jitops.cli import export, main
 
 def listing():
-    return sorted(f"{top}/{name}" for top, folders, files in os.walk("lib") for name in folders + files)
+    return sorted((top, name) for top, folders, files in os.walk("lib") for name in folders + files)
 
 def run(step=None):
     if child := os.fork():
@@ -110,6 +110,7 @@ def run(step=None):
     os._exit(int(step is not None and next(changes) > step))
 
 shutil.copytree("lib", "old")
+before = listing()
 assert run() == 0
 whole = listing()
 for step in itertools.count():
@@ -127,7 +128,7 @@ for step in itertools.count():
     ("fault", "check"),
     [
         ("os._exit(9)", "assert run() == 0 and listing() == whole, listing()"),
-        ("raise OSError(28, 'full')", "assert step > 4 or len(listing()) == len(whole), listing()"),
+        ("raise OSError(28, 'full')", "assert step > 4 or listing() == before, listing()"),
     ],
     ids=["killed", "disk full"],
 )
