@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 
 from jitops import devices
@@ -50,9 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
         if not (recipes := filters.keep(list(dict.fromkeys(recipes)), arguments.variant)):
             raise ValueError("there is no library to export")
         if arguments.cxx:
-            import_module("jitops.cxx.export").export(
-                recipes, output, name=arguments.name, jobs=arguments.jobs
-            )
+            from jitops.cxx.export import export
+
+            export(recipes, output, name=arguments.name, jobs=arguments.jobs)
         else:
             _export_bundle(recipes, declarations, str(output), arguments.jobs)
     return 0
