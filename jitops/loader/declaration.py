@@ -47,6 +47,10 @@ def macro_text(value: object) -> str:
     return str(value).removeprefix("torch.")
 
 
+def is_dtype(value: object) -> bool:
+    return isinstance(value, type) or type(value).__name__.lower().endswith("dtype")
+
+
 def integer_text(macro: str, value: Any) -> str:
     """The value of an open macro. It is never text, so that no caller's data can become source."""
     if type(value) is not int:
@@ -225,11 +229,7 @@ class Declaration:
 
     def choose(self, choice: Mapping[str, object], among: Sequence[Variant]) -> Variant:
         if (chosen := self.spell(choice)) not in among:
-            is_dtype = any(
-                isinstance(value, type) or type(value).__name__.lower().endswith("dtype")
-                for value in choice.values()
-            )
-            raise (TypeError if is_dtype else ValueError)(
+            raise (TypeError if any(map(is_dtype, choice.values())) else ValueError)(
                 f"{self.name} does not support {describe_variant(chosen)}. Its variants are {summary(among)}"
             )
         return chosen

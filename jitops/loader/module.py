@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jitops.base import forking, limits, settings
 from jitops.base.errors import NotBuiltError
 from jitops.build.recipe import Recipe, Source, Variant
-from jitops.loader.declaration import Declaration, PerArch, StrPath, Variants
+from jitops.loader.declaration import Declaration, PerArch, StrPath, Variants, is_dtype
 from jitops.loader.library import Library
 from jitops.loader.variants import AsDicts, count, example, open_macros, summary
 
@@ -80,6 +80,7 @@ class Module:
         self._variants = variants
         self._library = Library(declaration, variants[0]) if count(variants) == 1 else None
         self._narrowed: dict[Variant, Module] = {}
+        self._by_choice: dict[tuple[object, ...], Module] = {}
 
     @property
     def name(self) -> str:
@@ -100,8 +101,18 @@ class Module:
 
     def variant(self, **choice: object) -> "Module":
         """This module with one value for each of its variants' macros."""
+        # It may be asked on every call. The types keep 1.0 and True from being taken for 1.
+        key = (*choice, *choice.values(), *map(type, choice.values()))
+        try:
+            return self._by_choice[key]
+        except (KeyError, TypeError):
+            pass
         known = self._narrowed.get(self._declaration.spell(choice))
-        return known or self._narrow(self._declaration.choose(choice, self._variants))
+        module = known or self._narrow(self._declaration.choose(choice, self._variants))
+        # Equal values of other types may be spelt differently, as 0.0 and -0.0 are.
+        if all(type(value) in (int, str) or is_dtype(value) for value in choice.values()):
+            self._by_choice[key] = module
+        return module
 
     @forking.held_off()
     def build(self, arch: str = "native") -> Path:

@@ -45,6 +45,7 @@ def test_an_open_macro_takes_any_integer():
 )
 def test_it_refuses_anything_else(value):
     module = declare()
+    module.variant(DTYPE="float32", N=1)  # which is equal to True
     for narrowed in (module, module.variant(DTYPE="float32", N=3)):
         with pytest.raises(TypeError, match="opened: N must be an integer, not "):
             narrowed.variant(DTYPE="float32", N=value)
