@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,11 +45,12 @@ class Contest:
 
     @forking.held_off()
     def rank(self, candidates: list[Variant], key: str, arguments: Sequence[Any]) -> Ranking:
-        """`arguments` are the export's, and are left as they are."""
+        """Among those that the module has. `arguments` are the export's, and are left as they are."""
         card = timing.card_of(self._device)
         question = tuned.Question(
             self._module.name, self._arch, self._signature.name, card, key, tuple(candidates)
         )
+        candidates = self._offered(candidates)
         if stored := self._stored(question):
             return stored
         if settings.no_tuning() or len(candidates) == 1:
@@ -71,6 +72,9 @@ class Contest:
                 self._note_failure(variant, error)
         return variant not in self._failures
 
+    def _offered(self, variants: Iterable[Variant]) -> list[Variant]:
+        return [variant for variant in dict.fromkeys(variants) if variant in self._module._variants]
+
     def _library(self, variant: Variant) -> Library:
         return self._module._narrow(variant)._only_library()
 
@@ -84,8 +88,10 @@ class Contest:
         for root in filter(None, [*lookup.all_caches(), self._declaration.prebuilt]):
             for result in tuned.answers(root, question):
                 is_improvable = result.facts["partial"] and not settings.no_tuning() and self._can_build()
-                if not is_improvable and self._is_for_this_code(result, root) and self.loads(result.winner):
-                    return Ranking(list(dict.fromkeys([*result.ranking, *question.candidates])), True)
+                if is_improvable or result.winner not in self._module._variants:
+                    continue
+                if self._is_for_this_code(result, root) and self.loads(result.winner):
+                    return Ranking(self._offered([*result.ranking, *question.candidates]), is_final=True)
         return None
 
     def _can_build(self) -> bool:
@@ -111,7 +117,7 @@ class Contest:
         return Ranking(candidates[:1], is_final=settings.fallback())
 
     def _tune(self, question: tuned.Question, arguments: Sequence[Any]) -> Ranking:
-        candidates, signature = list(question.candidates), self._signature
+        candidates, signature = self._offered(question.candidates), self._signature
         has_compiled = self._build(candidates)
         built = list(filter(self.loads, candidates))
         if not built:
@@ -131,7 +137,9 @@ class Contest:
         ranked = sorted(seconds, key=seconds.__getitem__)
         unusable = {each: self._failures[each] for each in candidates if each in self._failures}
         self._report(question, ranked[0], seconds, failed | {v: f.reason for v, f in unusable.items()})
-        self._store(question, seconds, ranked[0], any(failure.is_unbuilt for failure in unusable.values()))
+        lacks_some = not self._declaration.sources and len(candidates) < len(question.candidates)
+        is_partial = lacks_some or any(failure.is_unbuilt for failure in unusable.values())
+        self._store(question, seconds, ranked[0], is_partial)
         if has_compiled:
             self._library(ranked[0]).count_as_compiled()
         return Ranking([*ranked, *failed], is_final=True)

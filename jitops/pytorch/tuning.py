@@ -43,7 +43,10 @@ class Tuning:
             raise ValueError("candidates must name at least one macro")
         limits.check_library_count(variants.count(listed))
         for macro, value in dict.fromkeys(pair for candidate in listed for pair in candidate):
-            if macro not in declaration.macros or not declaration.takes(macro, value):
+            # A module without sources has only what was exported, which may be no more than the winners.
+            if macro not in declaration.macros or (
+                declaration.sources and not declaration.takes(macro, value)
+            ):
                 raise ValueError(
                     f"{module.name} has no variant with {macro}={value}, so that cannot be a candidate. "
                     f"Its variants are {variants.summary(declaration.variants)}"
@@ -163,9 +166,9 @@ class ByTuning(Exports):
     def _candidates(self, given: Variant) -> list[Variant]:
         module, macros = self.tuning.module, self.tuning.module._declaration.macros
         merged = (candidate | dict(given) for candidate in self.tuning._candidates)
-        spelt = (tuple((macro, values[macro]) for macro in macros) for values in merged)
-        if found := [variant for variant in spelt if variant in module._variants]:
-            return found
+        spelt = [tuple((macro, values[macro]) for macro in macros) for values in merged]
+        if any(variant in module._variants for variant in spelt):
+            return spelt
         is_dtype = any(isinstance(getattr(torch, value, None), torch.dtype) for _, value in given)
         raise (TypeError if is_dtype else ValueError)(
             f"{module.name} does not support {describe_variant(given) or 'a call'} with any of the "

@@ -4,6 +4,8 @@ import json
 import random
 import runpy
 import shutil
+import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -15,7 +17,8 @@ from jitops.cli import main
 from jitops.pytorch import timing
 from jitops.pytorch.tuning import tune
 
-from support import NO_TOOLS, Project
+from support import NO_TOOLS, REPOSITORY, Project
+from support.numerics import assert_rounded, normal
 
 SOURCE = """
 #include <jitops/op.h>
@@ -109,6 +112,32 @@ def test_each_key_gets_its_fastest_and_the_caller_sees_one_call(paced, capsys):
     assert (
         len(said) == 2 and "tuned step for (8, float32, 'text', None): DTYPE=float32,PACE=2 takes" in said[0]
     )
+
+
+def test_a_tuned_call_adds_only_its_key_to_an_untuned_one(paced):
+    kernels, x = paced.module(), torch.zeros(8)
+
+    def key(x):
+        return 0
+
+    def pace(x: Tensor) -> int: ...
+
+    def calls_made_by(op):
+        op(x)
+        made = Counter()
+
+        def note(frame, event, function):
+            if event.endswith("call"):
+                made[function.__name__ if function else frame.f_code.co_name] += 1
+
+        sys.setprofile(note)
+        op(x)
+        sys.setprofile(None)
+        return made
+
+    plain = jitops.op(kernels, variant=lambda x: ("float32", 2))(pace)
+    tuned_op = jitops.op(tune(kernels, {"PACE": [1, 2]}, key), variant=lambda x: "float32")(pace)
+    assert calls_made_by(tuned_op) == calls_made_by(plain) + Counter(["key", "get_device"])
 
 
 def test_candidates_compile_together_and_those_that_fail_are_skipped(project, capsys):
@@ -338,6 +367,23 @@ def test_copies_keep_values_layout_and_sharing_and_leave_the_originals(device):
         assert stage.seconds(export) > 0 and stage.seconds(export) > 0 and torch.equal(memory, before)
         export(*arguments)
         assert seen == seen[-2:] * 3
+
+
+@pytest.mark.slow
+def test_the_docs_tuned_gemm_is_right_with_every_candidate(project, device, monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "tools")
+    runpy.run_path(str(REPOSITORY / "tools" / "bench_tuning.py"))["write_example"](project.root)
+    example = runpy.run_path(str(project.root / "tuned_gemm.py"))
+    torch.manual_seed(0)
+    a, b = (normal(rows, 200, dtype=torch.bfloat16, device=device) for rows in (130, 77))
+    products = [example["gemm"](a, b)]
+    [result] = tuned.results_in(str(project.cache))
+    assert len(result.ranking) == 6 and example["tuning"].choices[0].variant == dict(result.winner)
+    for variant in result.ranking:
+        products.append(torch.full_like(products[0], torch.nan))
+        example["kernels"].variant(**dict(variant)).gemm(products[-1], a, b)
+    for product in products:
+        assert_rounded(product, a.double() @ b.double().T, a.double().abs() @ b.double().abs().T)
 
 
 @pytest.mark.gpu
