@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from jitops import devices
 from jitops.base import limits
 from jitops.base.errors import Error
-from jitops.build import inventory, lookup
+from jitops.build import bundle, inventory, lookup
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
 from jitops.build.recipe import Recipe, Variant
 from jitops.cli import registry
 from jitops.cli.freshness import Freshness
 from jitops.families.attention.aiter import catalogue
-from jitops.loader import variants
+from jitops.loader import loading, variants
 from jitops.loader.declaration import Declaration
 
 
@@ -64,6 +64,11 @@ def _explain_from_manifests(module: str, entries: list[Entry], freshness: Freshn
 
 
 def _explain(recipe: Recipe, entries: list[Entry], freshness: Freshness) -> None:
+    if folder := loading.bundle_of(recipe):
+        if path := bundle.find(folder, recipe, lambda library: library.path, reasons := list[str]()):
+            print(f"{recipe}: up to date, {path}")
+            return
+        print(f"{recipe}: not taken from its bundle, because {reasons[-1]}")
     today = Inputs(recipe)
     if found := next(lookup.for_call(today), None):
         print(f"{recipe}: up to date, {found.library}")

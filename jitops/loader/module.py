@@ -37,7 +37,8 @@ class Module:
     "all", "cuda", "hip", "cpu" or an arch. `variants` maps macro names to their values, or lists the allowed
     combinations; each combination is a library of its own. A macro that is mapped to `int` is open: it takes
     any integer. `prebuild` lists the combinations that `jitops build` and `build_all` make, which are by
-    default all of them, or none if a macro is open. `prebuilt` is the folder that `jitops export` wrote.
+    default all of them, or none if a macro is open. `prebuilt` is a folder that `jitops export` wrote,
+    which is searched before the caches: see docs/shipping.md.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class Module:
 
     @forking.held_off()
     def build(self, arch: str = "native") -> Path:
-        """Builds the library, unless the cache has it, and returns its path. Loads nothing."""
+        """Builds the library, unless its bundle or the cache has it, and returns its path. Loads nothing."""
         from jitops import devices
 
         self._only_library()
@@ -140,6 +141,10 @@ class Module:
 
         limits.check_library_count(len(archs) * count(variants))
         recipes = [self._declaration.recipe(variant, arch) for arch in archs for variant in variants]
+        if self._declaration.prebuilt:
+            from jitops.loader import loading
+
+            return list(map(Path, loading.find_or_build(recipes)))
         return [Path(target.result().library) for target in builder.build(recipes)]
 
     @forking.held_off()

@@ -71,7 +71,7 @@ class Row(NamedTuple):
     module: Module
     when: Mapping[str, object] = {}
     same: Sequence[str] = ()  # facts that must be equal
-    # Whether to pass it over unless a cache has some library of the module, and the call's can be had too.
+    # Whether to pass it over unless a cache or bundle has a library of the module, and the call's can be had.
     if_built: bool = False
     label: str = ""  # its kind, if not the module's own
     optional: bool = False  # whether the next row takes over if its library is not built, and cannot be
@@ -162,11 +162,10 @@ class Table:
 
     def rows_on(self, device: object) -> list[Row]:
         from jitops import devices
-        from jitops.build import lookup
 
         arch = devices.named(device).arch
         rows = (row for row in self.rows if row.module._declaration.supports(arch))
-        return [row for row in rows if not row.if_built or lookup.has_module(row.module.name, arch)]
+        return [row for row in rows if not row.if_built or _was_ever_built(row.module, arch)]
 
     @contextlib.contextmanager
     def watching(self, force: str | None = None, into: list[str] | None = None) -> Iterator[list[str]]:
@@ -254,6 +253,12 @@ class Table:
             fitting = {macro: self._value(macro, values, texts) for macro, values in variants.axes.items()}
             variants = Product({m: variants.axes[m] if v is None else [v] for m, v in fitting.items()})
         return variants[: limits.LIBRARIES_PER_COMMAND]
+
+
+def _was_ever_built(module: Module, arch: str) -> bool:
+    from jitops.loader import loading
+
+    return loading.was_ever_built(module._declaration.recipe(module._variants[0], arch))
 
 
 def _arguments(fact: Fact) -> Sequence[str]:

@@ -166,6 +166,17 @@ def test_a_shipped_module_goes_by_its_name_and_skips_an_arch_that_it_lacks(tmp_p
     assert "skipping attention[KERNELS=hopper" in capsys.readouterr().err
 
 
+def test_an_installed_module_is_built_as_it_is_declared_today(opened, tmp_path):
+    file = write_record(tmp_path / "used.jsonl", opened.module(), 6)
+    opened.declare("variants={'N': int}, defines={'TODAY': 1}")
+    opened.write("demo-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: demo\nVersion: 1\n")
+    opened.write("demo-1.dist-info/entry_points.txt", "[jitops.modules]\ndemo = ops:kernels\n")
+    (tmp_path / "site").mkdir()
+    opened.root = opened.root.rename(tmp_path / "site" / opened.root.name)
+    opened.cli("build", "--from", file)
+    assert opened.run("from ops import kernels; print(kernels.variant(N=6).answer())").outcome == (6, "hit")
+
+
 def test_a_miss_is_recorded_where_nothing_may_be_built(opened, monkeypatch):
     monkeypatch.setenv("JITOPS_RECORD", str(file := opened.root / "used.jsonl"))
     monkeypatch.setenv("JITOPS_NO_BUILD", "1")

@@ -153,6 +153,7 @@ def filling(chooses, **options):
     return fill
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["function", "table", "rounding table"])
 def test_an_op_specialises_on_a_size_also_when_compiled(how):
     if how == "function":
@@ -168,6 +169,7 @@ def test_an_op_specialises_on_a_size_also_when_compiled(how):
         fill(torch.ones(3).double())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 def test_a_compiled_function_may_choose_a_variant_by_a_dynamic_size():
     module = declare()

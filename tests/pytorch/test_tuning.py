@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import runpy
 import shutil
 import sys
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor
 
 import jitops
+from jitops import tune
 from jitops.build import tuned
 from jitops.cli import main
 from jitops.pytorch import timing
-from jitops.pytorch.tuning import tune
 
 from support import NO_TOOLS, REPOSITORY, Project
 from support.numerics import assert_rounded, normal
@@ -42,10 +43,9 @@ JITOPS_EXPORT(pace);
 """
 OPS = """
 import os, pathlib, torch, jitops
-from jitops.pytorch.tuning import tune
 here = pathlib.Path(__file__).parent
 kernels = jitops.Module("paced", [here / "op.cpp"], variants={"DTYPE": ["float32"], "PACE": int})
-tuning = tune(kernels, {"PACE": PACES}, key=lambda x, form: (x.shape[0], x.dtype, "text", None))
+tuning = jitops.tune(kernels, {"PACE": PACES}, key=lambda x, form: (x.shape[0], x.dtype, "text", None))
 
 @jitops.op(tuning, variant=lambda x, form: x.dtype, mutates=["x"], fallback=lambda out, *_: out.fill_(-1))
 def step(x: torch.Tensor, form: int = 0) -> torch.Tensor:
@@ -171,6 +171,38 @@ def test_it_travels_with_a_prebuilt_cache_and_a_moved_tree(paced, run, monkeypat
     assert run() == (2, False) and not paced.cache.exists()
 
 
+@pytest.mark.parametrize("has_sources", [True, False])
+def test_it_travels_with_a_bundle_of_the_winners(paced, run, monkeypatch, capsys, has_sources):
+    with monkeypatch.context() as patch:
+        patch.setenv("JITOPS_RECORD", used := str(paced.root / "used.jsonl"))
+        run()
+    assert main(["export", "--from", used, "-o", str(paced.root / "lib")]) == 0
+    shutil.rmtree(paced.cache)
+    declared = (paced.root / "ops.py").read_text()
+    paced.write("ops.py", declared.replace("variants=", "prebuilt=here / 'lib', variants="))
+    if has_sources:
+        assert run() == (2, False) and not paced.cache.exists()
+        paced.set_answer(2)
+        assert run() == (2, True)
+        return
+    (paced.root / "op.cpp").unlink()
+    assert run() == (2, False)
+    paced.write("ops.py", re.sub(r"jitops.Module\(.*", "jitops.load(here / 'lib', 'paced')", declared))
+    assert run() == (2, False) and not results(paced.cache)
+
+
+def test_a_bundles_libraries_are_tuned_once_on_a_new_card(paced, run, capsys):
+    declaring = paced.root / "ops.py"
+    listed = "prebuilt=here / 'lib', prebuild=[dict(DTYPE='float32', PACE=p) for p in (1, 2)], variants="
+    declaring.write_text(declaring.read_text().replace("variants=", listed))
+    assert main(["export", str(declaring), "--arch=cpu", "-o", str(paced.root / "lib")]) == 0
+    shutil.rmtree(paced.cache)
+    assert [run(), run()] == [(2, True), (2, False)] and not paced.libraries()
+    assert [path.parent for path in paced.module().build_all("cpu")] == [paced.root / "lib" / "cpu"] * 2
+    assert main(["why", str(declaring), "--arch=cpu"]) == main(["clean", str(declaring), "--stale"]) == 0
+    assert capsys.readouterr().out.count(f"up to date, {paced.root}/lib/") == 2 and results(paced.cache)
+
+
 def test_a_bundle_gets_only_the_results_for_its_libraries(paced, run):
     run()
     recipes = [paced.module()._declaration.recipe((("DTYPE", "float32"), ("PACE", p)), "cpu") for p in "12"]
@@ -247,6 +279,7 @@ def test_during_capture_it_says_how_to_warm_up_and_tunes_later(paced, monkeypatc
     assert len(caught) == 1 and not results(paced.cache) and step(torch.zeros(8)).item() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 def test_under_torch_compile_and_autograd(paced):
     names = runpy.run_path(str(paced.root / "ops.py"))
