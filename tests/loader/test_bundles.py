@@ -12,7 +12,6 @@ import pytest
 import jitops
 from jitops import devices
 from jitops.build import bundle, bundle_folder
-from jitops.loader import loading
 
 from support import NO_TOOLS, REPOSITORY, Project
 from support.bundles import ANSWERS, CALL_BOTH, copy_of, declare, library_of, write_sources
@@ -167,12 +166,22 @@ def test_load_needs_no_sources(user, monkeypatch):
         jitops.load(user.root / "include", "demo")
 
 
-def test_finding_or_building_takes_the_bundles_libraries(user):
+def test_building_takes_the_bundles_libraries(user):
     for module in (user.module(), jitops.load(user.root / "lib", "demo")):
-        recipes = [module._declaration.recipe((("K", k),), "cpu") for k in "12"]
-        assert loading.find_or_build(recipes) == [str(library_of(user, k)) for k in (1, 2)]
+        assert module.build_all("cpu") == [library_of(user, k) for k in (1, 2)]
     with pytest.raises(jitops.NotBuiltError, match="only for cpu, not for sm_90"):
-        loading.find_or_build([recipes[0]._replace(arch="sm_90")])
+        module.variant(K=1).build("sm_90")
+
+
+def test_a_row_that_must_be_built_may_be_in_a_bundle(user):
+    rows = [jitops.table.Row(user.module(), if_built=True)]
+    assert jitops.table.Table({"K": jitops.table.Value("k")}, rows).rows_on("cpu") == rows
+
+
+def test_why_knows_of_the_bundle(user):
+    assert f"up to date, {library_of(user, 1)}" in user.cli("why", "ops.py", "--arch=cpu").stdout
+    user.set_answer(2)
+    assert "exported from other sources" in user.cli("why", "ops.py", "--arch=cpu").stdout
 
 
 def test_available_says_what_the_bundle_lacks(user, monkeypatch):
