@@ -100,11 +100,23 @@ static int traced_xstat(int version, const char* path, struct stat* status) {
   return traced_stat(path, status);
 }
 
+// Unlike every other compiler, NVRTC takes UTF-8's byte order mark for a token, and only it opens the
+// headers.
+static void skip_byte_order_mark(FILE* file) {
+  char start[3];
+  if (!is_preprocessor || !getenv("JITOPS_TRACE_HIDE_MARKS")) return;
+  if (fread(start, 1, 3, file) != 3 || memcmp(start, "\xef\xbb\xbf", 3)) rewind(file);
+}
+
 FILE* _IO_fopen(const char* path, const char* mode);
 static FILE* traced_fopen(const char* path, const char* mode) {
   FILE* file = _IO_fopen(path, mode);
   int writes = *mode != 'r' || strchr(mode, '+');
-  if (!is_noted(AT_FDCWD, path) || note_opened(path, file ? fileno(file) : -1, writes)) return file;
+  if (!is_noted(AT_FDCWD, path)) return file;
+  if (note_opened(path, file ? fileno(file) : -1, writes)) {
+    if (!writes) skip_byte_order_mark(file);
+    return file;
+  }
   if (file) fclose(file), errno = EFBIG;
   return NULL;
 }

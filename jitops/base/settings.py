@@ -78,6 +78,14 @@ def verbose() -> bool:
     return _switch("JITOPS_VERBOSE")
 
 
+def prefers_nvrtc() -> bool:
+    return _switch("JITOPS_NVRTC")
+
+
+def debug() -> bool:
+    return _switch("JITOPS_DEBUG")
+
+
 def record_file() -> str | None:
     return _path(text) if (text := _text("JITOPS_RECORD")) else None
 

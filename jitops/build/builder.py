@@ -113,8 +113,8 @@ class _Builder:
     def _find(self, target: Target) -> bool:
         target.inputs = Inputs(target.recipe)
         try:
-            target.toolchain = toolchains.find(target.recipe.backend)
-            found = lookup.for_build(self.cache, target.inputs, target.toolchain)
+            target.toolchain = toolchains.for_recipe(target.recipe)
+            found = lookup.for_build(self.cache, target.inputs, target.toolchain, is_exact=bool(self.misfits))
         except ToolchainError as error:
             found = None if self.misfits else next(lookup.for_call(target.inputs), None)
             if not found:
@@ -157,7 +157,7 @@ class _Builder:
         for index, target in enumerate(missing):
             with self._failures_of(target):
                 target.attempts += 1
-                if target.recipe.backend == "cuda":
+                if target.toolchain.is_nvcc:
                     where = str(scratch.directory)
                     commands.check_nvcc_text("the temporary directory", where, "set TMPDIR to another")
                 directory, may_trace = (

@@ -5,12 +5,13 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
 from jitops.base import settings
 from jitops.base.errors import BuildError, ToolchainError
-from jitops.build import flags, toolchains
+from jitops.build import flags, nvcc_options, nvrtc, toolchains
 from jitops.build.inputs import DEVICE_PRELUDE, Inputs
 from jitops.build.recipe import ASSEMBLY_SUFFIXES, DEVICE_SUFFIXES, Source
 from jitops.build.toolchains import Toolchain
@@ -48,7 +49,9 @@ def check_nvcc_text(what: str, text: str, cure: str) -> None:
 def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depfiles: bool) -> list[Step]:
     """A GPU compiler preprocesses once more for a depfile, so it makes one only if asked."""
     recipe, source = inputs.recipe, unit.source
-    includes = [f"-I{root}" for root in inputs.include_roots]
+    if toolchain.nvrtc and unit.code_object:
+        return [_nvrtc_step(inputs, toolchain.nvrtc, unit)]
+    includes = _includes(inputs)
     if source.suffix in ASSEMBLY_SUFFIXES:
         assemble = [*_compiler(toolchain), *flags.for_assembly(recipe.arch), f"-I{inputs.root_of(source)}"]
         return [Step(unit.output, [*assemble, *includes, unit.staged, "-o", unit.output], unit.staged)]
@@ -59,13 +62,17 @@ def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depf
     beside = [*_for_host(toolchain, f"-iquote{inputs.root_of(source)}")]
     common = [
         *_compiler(toolchain),
-        *flags.for_source(recipe.arch, device_language=device_language),
+        *(
+            flags.for_host_without_nvcc(recipe.arch)
+            if toolchain.nvrtc
+            else flags.for_source(recipe.arch, device_language=device_language)
+        ),
         *system_flags(toolchain, device_language=device_language),
         *(_for_host(toolchain, *flags.FOR_GCC) if toolchain.gcc_version else []),
         *includes,
         *(beside if source.directory and not source.is_includable else []),
         *(word for prelude in preludes for word in ("-include", prelude)),
-        *_user_flags(inputs),
+        *_user_flags(inputs, toolchain),
         unit.staged,
     ]
     launcher = _launcher()
@@ -91,6 +98,27 @@ def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depf
     return steps
 
 
+def _nvrtc_step(inputs: Inputs, install: nvrtc.Install, unit: Unit) -> Step:
+    source, given = unit.source, nvcc_options.divide(inputs.recipe.flags).device
+    is_copy = source.directory and not source.is_includable
+    command = [
+        *nvrtc.program(install),
+        *nvrtc.options(install, inputs.recipe.arch),
+        *([] if any(flag.startswith("--std=") for flag in given) else ["--std=c++17"]),
+        *([f"-I{inputs.root_of(source)}"] if is_copy else []),
+        *_includes(inputs),
+        f"--pre-include={DEFINES_HEADER}",
+        *given,
+        *(f"-I{folder}" for folder in (nvrtc.STAND_INS_FOLDER, *install.include_directories)),
+    ]
+    # It makes no depfile, so only the tracer can tell what it has read.
+    return Step(unit.output, [*command, unit.staged, "-o", unit.output], unit.staged, f"{unit.output}.d")
+
+
+def _includes(inputs: Inputs) -> list[str]:
+    return [f"-I{root}" for root in inputs.include_roots]
+
+
 def search_steps(inputs: Inputs, toolchain: Toolchain) -> list[Step]:
     """They preprocess nothing, with all that can move the search path.
 
@@ -103,24 +131,26 @@ def search_steps(inputs: Inputs, toolchain: Toolchain) -> list[Step]:
     command = [
         *toolchains.without_launcher(tuple(_compiler(toolchain))),
         *language,
-        *(f"-I{root}" for root in inputs.include_roots),
+        *_includes(inputs),
     ]
-    command += [*_user_flags(inputs), "-M", os.devnull]
+    command += [*_user_flags(inputs, toolchain), "-M", os.devnull]
     return [
         Step(report, [*command, *_for_host(toolchain, *options)])
         for report, options in zip(SEARCH_REPORTS, (["-v"], ["-v", "-nostdinc"]), strict=True)
     ]
 
 
-def _user_flags(inputs: Inputs) -> tuple[str, ...]:
-    if inputs.recipe.backend == "cuda":
+def _user_flags(inputs: Inputs, toolchain: Toolchain) -> Sequence[str]:
+    if toolchain.nvrtc:
+        return nvcc_options.divide(inputs.recipe.flags).host
+    if toolchain.is_nvcc:
         for flag in inputs.recipe.flags:
             check_nvcc_text("the flag", flag, "pass macros in `defines`, and directories in `include_dirs`")
     return inputs.recipe.flags
 
 
 def _for_host(toolchain: Toolchain, *options: str) -> list[str]:
-    return [f"-Xcompiler={','.join(options)}"] if toolchain.backend == "cuda" else list(options)
+    return [f"-Xcompiler={','.join(options)}"] if toolchain.is_nvcc else list(options)
 
 
 def _depfile_flags(depfile: str, *, device_only: bool) -> list[str]:
@@ -139,7 +169,9 @@ def _depfile_flags(depfile: str, *, device_only: bool) -> list[str]:
 def link_command(inputs: Inputs, toolchain: Toolchain, objects: list[str], output: str) -> list[str]:
     # A library that only launches code objects calls no GPU runtime, and so ends up linked to none.
     runtime: list[str] = []
-    if toolchain.backend == "cuda":
+    if toolchain.nvrtc:
+        runtime = ["-ldl"]
+    if toolchain.is_nvcc:
         # Static, so that the library loads beside a torch of any CUDA version.
         runtime = [*_cuda_directories(tuple(_compiler(toolchain)))[1], "-lcudart_static", "-ldl", "-lrt"]
     if toolchain.backend == "hip":
@@ -156,7 +188,9 @@ def link_command(inputs: Inputs, toolchain: Toolchain, objects: list[str], outpu
 
 def toolkit_directories(toolchain: Toolchain) -> list[str]:
     """Those whose files the GPU toolkit's version stands for."""
-    if toolchain.backend == "cuda":
+    if toolchain.nvrtc:
+        return toolchain.nvrtc.include_directories
+    if toolchain.is_nvcc:
         includes, libraries = _cuda_directories(tuple(_compiler(toolchain)))
         return [*includes, *(flag.removeprefix("-L") for flag in libraries)]
     if toolchain.backend == "hip":
@@ -168,7 +202,10 @@ def toolkit_directories(toolchain: Toolchain) -> list[str]:
 
 def system_flags(toolchain: Toolchain, *, device_language: bool) -> list[str]:
     if toolchain.backend == "cuda":
-        includes = _cuda_directories(tuple(_compiler(toolchain)))[0]
+        install = toolchain.nvrtc
+        includes = (
+            install.include_directories if install else _cuda_directories(tuple(_compiler(toolchain)))[0]
+        )
         return [word for path in includes for word in ("-isystem", path)]
     if toolchain.backend == "cpu":
         return []

@@ -11,10 +11,14 @@ FOR_GCC = ("-fno-canonical-system-headers", "-fmax-errors=50")
 CUDA_HEADERS = "-isystemjitops/jitops/cuda/headers"
 
 
-def nvcc_target(arch: str) -> str:
+def sm_name(arch: str) -> str:
     # A library serves one exact arch, so it may as well use that arch's own instructions, such as wgmma.
     number = archs.sm_number(arch)
-    name = f"{number}a" if number >= 90 else number
+    return f"{number}a" if number >= 90 else str(number)
+
+
+def nvcc_target(arch: str) -> str:
+    name = sm_name(arch)
     # Spelt out, since ccache takes -gencode for a debug option, and then never hits in another directory.
     return f"--generate-code=arch=compute_{name},code=sm_{name}"
 
@@ -39,6 +43,10 @@ def for_source(arch: str, *, device_language: bool) -> list[str]:
         return [*language, *common, "-D__HIP_PLATFORM_AMD__", CUDA_HEADERS, *_HOST]
     # A fortified longjmp refuses to switch between the stacks of the simulated threads.
     return ["-x", "c++", *common, "-O2", "-ffp-contract=off", "-U_FORTIFY_SOURCE", CUDA_HEADERS, *_HOST]
+
+
+def for_host_without_nvcc(arch: str) -> list[str]:
+    return ["-std=c++17", *target_macros(arch), "-O2", *_HOST]
 
 
 def for_device_only(arch: str) -> list[str]:

@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Iterator
 
 from jitops.base import settings
+from jitops.base.errors import ToolchainError
 from jitops.build import entry, index, layout, toolchains
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
+from jitops.build.recipe import Recipe
 from jitops.build.toolchains import Toolchain
 
 
@@ -18,13 +20,21 @@ def for_call(inputs: Inputs) -> Iterator[Entry]:
         yield from in_cache(cache, inputs, None)
     own = settings.cache_dir_or_none()
     if own and os.path.isdir(layout.index(own, inputs.recipe.arch, inputs.key)):
-        yield from in_cache(own, inputs, required_toolchain(inputs.recipe.backend))
+        yield from _in_own_cache(own, inputs, _toolchain_of_a_call(inputs.recipe))
 
 
-def for_build(cache: str, inputs: Inputs, toolchain: Toolchain) -> Entry | None:
-    """The entry that makes a build needless."""
+def for_build(cache: str, inputs: Inputs, toolchain: Toolchain, *, is_exact: bool = False) -> Entry | None:
+    """The entry that makes a build needless. With `is_exact`, it is that toolchain's."""
     # Not in the prebuilt caches: what `jitops build` leaves must be whole, to be copied elsewhere.
-    return next(in_cache(cache, inputs, toolchain), None)
+    return next((in_cache if is_exact else _in_own_cache)(cache, inputs, toolchain), None)
+
+
+def _in_own_cache(cache: str, inputs: Inputs, toolchain: Toolchain | None) -> Iterator[Entry]:
+    yield from in_cache(cache, inputs, toolchain)
+    if toolchain and toolchain.nvrtc and not toolchains.has_nvcc():
+        # A cache that was filled where there is a toolkit serves the nodes that have none.
+        others = in_cache(cache, inputs, None)
+        yield from (found for found in others if not toolchains.is_nvrtc(found.manifest["toolchain"]))
 
 
 def all_caches() -> list[str]:
@@ -45,8 +55,18 @@ def mount_problem(directory: str) -> str | None:
     return None
 
 
-def required_toolchain(backend: str) -> Toolchain | None:
+def _toolchain_of_a_call(recipe: Recipe) -> Toolchain | None:
     """Where a call could build, the entry must be what it would build. Elsewhere any compiler's will do."""
+    try:
+        return None if settings.no_build() else toolchains.for_recipe(recipe)
+    except ToolchainError:
+        return None
+
+
+def required_toolchain(backend: str) -> Toolchain | None:
+    """The same for an entry whose recipe is unknown. `backend` is toolchains.NVRTC if that built it."""
+    if backend == toolchains.NVRTC and toolchains.has_nvcc() and not settings.prefers_nvrtc():
+        backend = "cuda"
     return None if settings.no_build() else toolchains.find_or_none(backend)
 
 

@@ -3,13 +3,19 @@
 import contextlib
 import os
 import re
-from typing import Any, NamedTuple
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitops.base import paths, settings
 from jitops.base.errors import ToolchainError
 from jitops.build.inputs import digest_of, read
 from jitops.build.probes import Command, Questions, which
+from jitops.build.recipe import Recipe
 
+if TYPE_CHECKING:
+    from jitops.build.nvrtc import Install
+
+NVRTC = "NVRTC"  # find() takes this beside the backends, for "cuda" means nvcc
 COMPILER_LAUNCHERS = ("ccache", "sccache", "distcc")
 # No compiler is this small, so such a program is a wrapper, whose content says what it does.
 _LARGEST_WRAPPER = 256 << 10
@@ -26,6 +32,11 @@ class Toolchain(NamedTuple):
     names_host: bool  # whether nvcc is told its host compiler
     scripts: tuple[str, ...]  # the wrappers in those commands
     gcc_version: str  # of the host compiler; empty if it is not gcc
+    nvrtc: "Install | None" = None  # if so, `compiler` is the host's, and compiles no device code
+
+    @property
+    def is_nvcc(self) -> bool:
+        return self.backend == "cuda" and not self.nvrtc
 
     @property
     def digest(self) -> str:
@@ -35,9 +46,13 @@ class Toolchain(NamedTuple):
         """A sentence for each part that is older than jitops supports."""
         from jitops.base import minimums
 
-        toolkit = {"cuda": "nvcc", "hip": "ROCm"}.get(self.backend)
+        toolkit = "nvcc" if self.is_nvcc else "ROCm" if self.backend == "hip" else None
         versions = {"gcc": self.gcc_version, **({toolkit: self.identity["runtime"]} if toolkit else {})}
         return [text for tool, version in versions.items() if (text := minimums.shortfall(tool, version))]
+
+
+def is_nvrtc(identity: dict[str, Any]) -> bool:
+    return bool(identity["compiler"].startswith(NVRTC))
 
 
 def describe(identity: dict[str, Any]) -> str:
@@ -54,6 +69,8 @@ _asked_early: dict[tuple[int, _Choice], Questions] = {}  # by process, since a c
 
 def find(backend: str) -> Toolchain:
     """Raises ToolchainError, with the cure, if the backend has no working compiler here."""
+    if backend == NVRTC:
+        return _with_nvrtc()
     choice = _choose(backend)
     if choice not in _known:
         questions = _asked_early.pop((os.getpid(), choice), None) or _ask_versions(choice)
@@ -68,11 +85,65 @@ def find_or_none(backend: str) -> Toolchain | None:
         return None
 
 
+def has_nvcc() -> bool:
+    try:
+        return bool(_nvcc())
+    except ToolchainError:
+        return False
+
+
+def preferred(backend: str) -> Toolchain:
+    """As find(), but for CUDA it is NVRTC where that is asked for or there is no nvcc."""
+    if backend != "cuda" or (has_nvcc() and not settings.prefers_nvrtc()):
+        return find(backend)
+    try:
+        return find(NVRTC)
+    except ToolchainError as error:
+        try:
+            _nvcc()
+        except ToolchainError as lack:
+            raise ToolchainError(f"{lack}, and {error}") from None
+        raise ToolchainError(f"JITOPS_NVRTC is set, but {error}") from None
+
+
+def for_recipe(recipe: Recipe) -> Toolchain:
+    """The one that builds it here. Raises ToolchainError."""
+    if not (toolchain := preferred(recipe.backend)).nvrtc:
+        return toolchain
+    from jitops.build import nvrtc
+
+    if not (obstacle := nvrtc.obstacle(recipe)):
+        return toolchain
+    if not has_nvcc():
+        raise ToolchainError(f"there is no nvcc. {obstacle}. {nvrtc.HOW_TO_GET_NVCC}")
+    return find("cuda")
+
+
+def _with_nvrtc() -> Toolchain:
+    from jitops.build import nvrtc
+
+    install, host = nvrtc.find(), find("cpu")
+    if not sys.executable:
+        raise ToolchainError("NVRTC is run by Python, and sys.executable does not say where that is")
+    version = ".".join(map(str, install.version))
+    identity = {
+        **host.identity,
+        # Only its size tells one patch release from another without loading it.
+        "compiler": f"{NVRTC} {version}",
+        "compiler_bytes": os.path.getsize(install.library),
+        "compiler_options": nvrtc.digest_of_options(install),
+        "runtime": version,
+        "runtime_major": install.version[0],
+    }
+    return host._replace(backend="cuda", identity=identity, nvrtc=install)
+
+
 def ask_early(backend: str) -> None:
     """Lets the compilers answer while the caller does other work, before a process's first find()."""
     if not (_known or _asked_early):
         with contextlib.suppress(ToolchainError):
-            choice = _choose(backend)
+            is_host_alone = backend == "cuda" and (settings.prefers_nvrtc() or not has_nvcc())
+            choice = _choose("cpu" if is_host_alone else backend)
             _asked_early[os.getpid(), choice] = _ask_versions(choice)
 
 

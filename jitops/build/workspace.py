@@ -14,7 +14,7 @@ from pathlib import Path
 
 from jitops.base import limits
 from jitops.base.errors import BuildError
-from jitops.build import commands, embedding, tracing
+from jitops.build import commands, embedding, nvrtc, tracing
 from jitops.build.commands import Step, Unit
 from jitops.build.inputs import Inputs
 from jitops.build.recipe import BINARY_SUFFIXES, Source
@@ -38,6 +38,10 @@ class Workspace:
             (directory / name).symlink_to(path)
         defines = "".join(f"#define {name} {value}\n" for name, value in recipe.defines)
         (directory / commands.DEFINES_HEADER).write_bytes(defines.encode(errors="surrogateescape"))
+        if toolchain.nvrtc:
+            (directory / nvrtc.STAND_INS_FOLDER).mkdir()
+            for name in nvrtc.STAND_INS:
+                (directory / nvrtc.STAND_INS_FOLDER / name).touch()
         named = [*((None, source) for source in recipe.sources), *recipe.code_objects]
         self.units = [self._stage(index, name, source) for index, (name, source) in enumerate(named)]
         self.steps = self._plan()

@@ -12,7 +12,7 @@ import jitops
 from jitops import devices
 from jitops.base import archs, minimums, paths, settings
 from jitops.base.errors import Error
-from jitops.build import commits, inventory, lookup, ninja, toolchains, tracing
+from jitops.build import commits, inventory, lookup, ninja, nvrtc, toolchains, tracing
 from jitops.cli import tables
 
 
@@ -38,16 +38,21 @@ def _torch() -> str:
 
 
 def _toolchain(backend: str) -> str:
-    toolchain = toolchains.find(backend)
+    toolchain = toolchains.preferred(backend)
     runtime = toolchain.identity["runtime_major"]
     has_gpu = backend in map(archs.backend_of, devices.gpu_archs())
     if backend == "hip" and has_gpu:
         toolchains.require_same_hip(toolchain, devices.of(devices.ROCM, 0).runtime_major)
     if backend == "cuda" and has_gpu and runtime > (driver := devices.of(devices.CUDA, 0).runtime_major):
-        raise Error(
-            f"nvcc is CUDA {runtime}, but the driver runs only {driver} (update it, or set CUDA_HOME)"
-        )
+        name, cure = ("NVRTC", "install a torch for it") if toolchain.nvrtc else ("nvcc", "set CUDA_HOME")
+        raise Error(f"{name} is CUDA {runtime}, but the driver runs only {driver} (update it, or {cure})")
     found = f"{toolchains.describe(toolchain.identity)}, at {toolchain.compiler[0]}"
+    if toolchain.nvrtc:
+        rest = "goes to nvcc" if toolchains.has_nvcc() else f"needs nvcc: {nvrtc.HOW_TO_GET_NVCC}"
+        found = (
+            f"{toolchains.describe(toolchain.identity)}, at {toolchain.nvrtc.library}. "
+            f"A .cu file with both host and device code {rest}"
+        )
     if shortfalls := toolchain.shortfalls():
         raise _TooOld(f"{'; '.join(shortfalls)} ({found})")
     return found

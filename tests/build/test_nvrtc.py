@@ -1,0 +1,186 @@
+"""Building for CUDA with no toolkit: NVRTC for the code objects, and the C++ compiler for the rest."""
+
+import contextlib
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+import jitops
+from jitops.build import nvcc_options, nvrtc, toolchains
+from jitops.cli import registry
+
+from support import DATA, NO_GPU, finish, is_running, wait_until
+
+needs_nvrtc = pytest.mark.toolchain(toolchains.NVRTC)
+KERNEL = """\
+#include <cstdint>
+#include <value.h>
+extern "C" __global__ void fill(int* out, int value) { out[threadIdx.x] = value + uint32_t(VALUE); }
+"""
+
+
+@pytest.fixture
+def two_files(project, monkeypatch):
+    """Declares a module of a host source and a code object, on a machine whose toolkit is hidden."""
+    monkeypatch.setenv("CUDA_HOME", "/nowhere")
+    project.write("fill.cu", KERNEL)
+    project.write("late/value.h", "#define VALUE 0x51a7e001\n")
+
+    def declare(**options):
+        folders = [project.root / "early", project.root / "late"]
+        objects = [project.root / "fill.cu"]
+        return jitops.Module(
+            "two", [DATA / "fill_host.cpp"], code_objects=objects, include_dirs=folders, **options
+        )
+
+    return declare
+
+
+def holds(library, value):
+    return value.to_bytes(4, "little") in library.read_bytes()
+
+
+@needs_nvrtc
+def test_each_header_that_nvrtc_reads_or_misses_is_in_the_key(project, two_files):
+    first = two_files().build("sm_90")
+    assert holds(first, 0x51A7E001) and two_files().build("sm_90") == first
+    assert [entry["toolchain"][:6] for entry in project.listing()] == ["NVRTC "]
+    project.write("late/value.h", "#define VALUE 0x51a7e002\n")
+    assert holds(two_files().build("sm_90"), 0x51A7E002)
+    project.write("early/value.h", "#define VALUE 0x51a7e003\n")
+    assert holds(two_files().build("sm_90"), 0x51A7E003)
+
+
+@needs_nvrtc
+def test_an_entry_names_no_file_of_python_or_of_this_tree(project, two_files):
+    manifest = two_files().build("sm_90").with_name("manifest.json").read_text()
+    footprint = manifest.partition('"footprint"')[2].partition('"roots"')[0]
+    assert "value.h" in footprint and "python" not in footprint.lower() and str(project.root) not in footprint
+
+
+@needs_nvrtc
+def test_nvccs_flags_reach_the_compiler_that_they_are_for(project, two_files):
+    project.write("late/value.h", "static_assert(__cplusplus > 201703);\n#define VALUE (HIGH + LOW)\n")
+    flags = ["-O3", "-std=c++20", "-D", "HIGH=0x51a7e000", "-Xcompiler=-Wall,-DLOW=4", "--use_fast_math"]
+    flags += ["-Xptxas", "-O2", "--maxrregcount=64", "-lineinfo", "--expt-relaxed-constexpr"]
+    assert holds(two_files(flags=flags).build("sm_90"), 0x51A7E004)
+
+
+def test_flags_are_divided_as_nvcc_would_pass_them_on():
+    flags = [
+        "-DA=1,B",
+        "-I",
+        "/x",
+        "--optimize",
+        "3",
+        "-ftz=true",
+        "-Xcompiler",
+        "-g -UC",
+        "-rdc=true",
+        "-w=1",
+    ]
+    assert nvcc_options.divide(flags) == (
+        ["-DA=1", "-DB", "-I/x", "-O3", "-g", "-UC"],
+        ["-DA=1", "-DB", "-I/x", "--ftz=true", "-UC"],
+        ["-rdc=true", "-w=1"],
+    )
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"sources": [DATA / "fill.cu"]}, "NVRTC compiles no host code, so it cannot build fill.cu"),
+        ({"code_objects": [DATA / "fill.ptx"]}, "NVRTC cannot assemble fill.ptx"),
+        ({"flags": ["-rdc=true"]}, "NVRTC has nothing like the flag '-rdc=true'"),
+    ],
+)
+def test_what_needs_nvcc_says_why_and_how_to_get_it(two_files, options, cause):
+    with pytest.raises(jitops.ToolchainError, match=f"{cause}.*`pip install 'cuda-toolkit"):
+        jitops.Module("needy", **{"sources": [DATA / "fill_host.cpp"], **options}).build("sm_90")
+
+
+@needs_nvrtc
+def test_an_error_names_the_users_file_and_line(project, two_files):
+    path = project.write("fill.cu", "\ufeff// \u00e9\r\n__global__ void fill() { undeclared(); }")
+    with pytest.raises(jitops.BuildError, match=f'sm_90:\n{path}:2: error: identifier "undeclared"'):
+        two_files().build("sm_90")
+
+
+@needs_nvrtc
+@pytest.mark.toolchain("cuda")
+@pytest.mark.slow
+def test_nvcc_comes_first_and_its_entries_serve_a_node_without_it(project, two_files, monkeypatch):
+    monkeypatch.delenv("CUDA_HOME")
+    monkeypatch.delenv("JITOPS_NVRTC", raising=False)
+    by_nvcc = two_files().build("sm_90")
+    with monkeypatch.context() as node:
+        node.setenv("CUDA_HOME", "/nowhere")
+        assert two_files().build("sm_90") == by_nvcc
+    monkeypatch.setenv("JITOPS_NVRTC", "1")
+    assert two_files().build("sm_90") != by_nvcc
+    jitops.Module("single", [DATA / "fill.cu"]).build("sm_90")
+    compilers = sorted((entry["module"], entry["toolchain"].split()[0]) for entry in project.listing())
+    assert compilers == [("single", "nvcc"), ("two", "NVRTC"), ("two", "nvcc")]
+
+
+@needs_nvrtc
+def test_doctor_names_the_compiler(project, two_files):
+    report = project.cli("doctor", env=NO_GPU).stdout
+    assert f"at {nvrtc.find().library}. A .cu file with both host and device code needs nvcc" in report
+
+
+def test_of_several_installs_torchs_is_taken(tmp_path, monkeypatch):
+    for folder, major, minor in (("cuda_nvrtc", 12, 8), ("cu13", 13, 0), ("cu11", 11, 8)):
+        (lib := tmp_path / "nvidia" / folder / "lib").mkdir(parents=True)
+        for name in (f"libnvrtc.so.{major}", f"libnvrtc-builtins.so.{major}.{minor}"):
+            (lib / name).touch()
+    (tmp_path / "torch").mkdir()
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    for version in ((12, 8), (13, 0)):
+        (tmp_path / "torch/version.py").write_text("cuda: Optional[str] = '{}.{}'\n".format(*version))
+        assert nvrtc.find().version == version
+
+
+def compilers_under(directory):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cwd").resolve().is_relative_to(directory) and "nvrtc" in (
+                process / "maps"
+            ).read_text():
+                found.append(int(process.name))
+    return found
+
+
+@needs_nvrtc
+def test_nvrtc_ends_with_the_process_that_waits_for_it(project, two_files, tmp_path):
+    project.write("fill.cu", "#define A(x) x x x x x x x x x x\n" + "A(" * 7 + "static_assert(1);" + ")" * 7)
+    project.declare("code_objects=[here / 'fill.cu']")
+    (scratch := tmp_path / "scratch").mkdir()
+    process = project.start("from ops import kernels; kernels.build('sm_90')", env={"TMPDIR": scratch})
+    wait_until(lambda: compilers_under(scratch))
+    [compiler] = compilers_under(scratch)
+    process.send_signal(signal.SIGKILL)
+    finish(process, succeeds=False)
+    wait_until(lambda: not is_running(compiler) and not any(scratch.iterdir()), seconds=20)
+
+
+@needs_nvrtc
+@pytest.mark.slow
+def test_every_shipped_module_compiles(two_files, shared_cache, monkeypatch):
+    monkeypatch.setenv("JITOPS_CACHE_DIR", shared_cache["JITOPS_CACHE_DIR"])
+    for module in registry.shipped_modules():
+        if module._declaration.supports("sm_90"):
+            library = module.variant(**module.variants[0]).build("sm_90")
+            assert toolchains.NVRTC in library.with_name("manifest.json").read_text()
+
+
+@needs_nvrtc
+@pytest.mark.gpu
+def test_the_kernel_runs(two_files):
+    out = torch.zeros(64, dtype=torch.int32, device="cuda")
+    two_files().fill(out, 1, 0)
+    assert out.tolist() == [0x51A7E002] * 64
