@@ -10,7 +10,7 @@ from jitops.base import forking, limits, settings
 from jitops.base.errors import BuildError, Error, NoCompilerError, ToolchainError
 from jitops.build import commands, commits, diagnosis, lookup, machine, messages, ninja, publish, toolchains
 from jitops.build.entry import Entry
-from jitops.build.inputs import File, Inputs
+from jitops.build.inputs import PROCESSOR, File, Inputs
 from jitops.build.locks import BuildLock
 from jitops.build.recipe import Recipe
 from jitops.build.scratch import Scratch
@@ -160,13 +160,16 @@ class _Builder:
                 if target.toolchain.is_nvcc:
                     where = str(scratch.directory)
                     commands.check_nvcc_text("the temporary directory", where, "set TMPDIR to another")
-                directory, may_trace = (
+                workspace = Workspace(
                     scratch.directory / f"w{index}",
-                    target.toolchain.digest not in _untraceable,
+                    target.inputs,
+                    target.toolchain,
+                    may_trace=target.toolchain.digest not in _untraceable,
+                    # A ninja file has no way to spell the end of a line.
+                    cache=self.cache if self.cache.isprintable() else None,
+                    follows_another=index > 0,
                 )
-                staged.append(
-                    (target, Workspace(directory, target.inputs, target.toolchain, may_trace=may_trace))
-                )
+                staged.append((target, workspace))
         for outcome in ninja.run(scratch, [space for _, space in staged]) if staged else ():
             target, workspace = staged[outcome.workspace]
             if settings.verbose():
@@ -194,6 +197,9 @@ class _Builder:
             target.files_after_last_attempt = survey.files()
             messages.say(f"an input of {target.recipe} changed while it was compiled: {change}")
             return
+        # Else more than its text and command may have shaped an object.
+        if not footprint.others and PROCESSOR not in footprint.headers:
+            workspace.keep_host_objects()
         library = (workspace.directory / LIBRARY).read_bytes()
         try:
             entry = publish.publish(self.cache, target.inputs, target.toolchain, footprint, library)

@@ -39,6 +39,9 @@ class Step(NamedTuple):
     unit: str = ""  # the staged source
     depfile: str | None = None
     needs: tuple[str, ...] = ()
+    # For a host source: its preprocessed text, and the folder of objects that other variants have left.
+    text: str = ""
+    kept_in: str = ""
 
 
 def check_nvcc_text(what: str, text: str, cure: str) -> None:
@@ -96,6 +99,15 @@ def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depf
             Step(name, [*common, *preprocess, *_depfile_flags(name, device_only=True)], unit.staged, name)
         )
     return steps
+
+
+def preprocessing(step: Step) -> Step:
+    """The step that makes the text which a host source's step compiles."""
+    text, depfile = f"{step.output}.i", step.depfile and f"{step.output}.i.d"
+    *options, _ = step.command
+    stage = len(options) - 1 - options[::-1].index("-c")
+    tracking = _depfile_flags(depfile, device_only=False) if depfile else []
+    return Step(text, [*options[:stage], "-E", *tracking, "-o", text], step.unit, depfile)
 
 
 def _nvrtc_step(inputs: Inputs, install: nvrtc.Install, unit: Unit) -> Step:

@@ -45,7 +45,7 @@ class Survey:
         self._others: set[str] = set()
         self._surroundings: set[str] = set()
 
-        for step in workspace.steps:
+        for step in filter(workspace.has_run, workspace.steps):
             self._add_headers(step)
         self._add_relative_twins()
         self._add_others()

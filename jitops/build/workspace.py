@@ -12,12 +12,12 @@ import sys
 import time
 from pathlib import Path
 
-from jitops.base import limits
+from jitops.base import limits, settings
 from jitops.base.errors import BuildError
-from jitops.build import commands, embedding, nvrtc, tracing
+from jitops.build import commands, embedding, host_objects, nvrtc, tracing
 from jitops.build.commands import Step, Unit
 from jitops.build.inputs import Inputs
-from jitops.build.recipe import BINARY_SUFFIXES, Source
+from jitops.build.recipe import BINARY_SUFFIXES, DEVICE_SUFFIXES, Source
 from jitops.build.toolchains import Toolchain
 
 LIBRARY = "library.so"
@@ -25,8 +25,19 @@ _EMBEDDED = "jitops_objects.s"
 
 
 class Workspace:
-    def __init__(self, directory: Path, inputs: Inputs, toolchain: Toolchain, *, may_trace: bool) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        inputs: Inputs,
+        toolchain: Toolchain,
+        *,
+        may_trace: bool,
+        cache: str | None = None,
+        follows_another: bool = False,
+    ) -> None:
+        """Host objects are shared through `cache`, also with a workspace that this one follows in its run."""
         self.directory, self.inputs, self.toolchain = directory, inputs, toolchain
+        self._cache, self._follows_another = cache, follows_another
         self.started = time.time_ns()
         recipe = inputs.recipe
         directory.mkdir()
@@ -74,9 +85,9 @@ class Workspace:
         compiled = [unit for unit in self.units if unit.output != unit.staged]
         steps = commands.search_steps(self.inputs, self.toolchain)
         for unit in compiled:
-            steps += commands.compile_steps(
-                self.inputs, self.toolchain, unit, with_depfiles=self._with_depfiles
-            )
+            own = commands.compile_steps(self.inputs, self.toolchain, unit, with_depfiles=self._with_depfiles)
+            is_host = not unit.code_object and unit.source.suffix not in DEVICE_SUFFIXES
+            steps += self._sharing(own[0]) if is_host else own
         # The cpu archs run a code object as ordinary linked code.
         on_host = self.inputs.recipe.backend == "cpu"
         linked = [unit.output for unit in self.units if on_host or not unit.code_object]
@@ -85,6 +96,27 @@ class Workspace:
             linked.append(_EMBEDDED)
         link = commands.link_command(self.inputs, self.toolchain, linked, LIBRARY)
         return [*steps, Step(LIBRARY, link, needs=tuple(step.output for step in steps))]
+
+    def _sharing(self, step: Step) -> list[Step]:
+        recipe = self.inputs.recipe
+        # A compiler cache does the same, and a flag such as -MD may not suit the preprocessor's step.
+        is_unfit = settings.compiler_launcher() or any(flag.startswith("-M") for flag in recipe.flags)
+        if not (self._cache and recipe.variant) or is_unfit:
+            return [step]
+        text = commands.preprocessing(step)
+        folder = host_objects.folder_for(self._cache, self.inputs, self.toolchain, step.command)
+        # With nothing to find, the compiler need not wait for the text.
+        needs = (text.output,) if self._follows_another or os.path.isdir(folder) else ()
+        return [text, step._replace(needs=needs, text=text.output, kept_in=folder)]
+
+    def has_run(self, step: Step) -> bool:
+        return not (step.kept_in and (self.directory / f"{step.output}.reused").exists())
+
+    def keep_host_objects(self) -> None:
+        for step in self.steps:
+            if self._cache and step.kept_in and self.has_run(step):
+                text, output = self.directory / step.text, self.directory / step.output
+                host_objects.keep(self._cache, step.kept_in, text, output)
 
     def step_for(self, output: str) -> Step:
         return self._by_output[output]
@@ -95,8 +127,11 @@ class Workspace:
     def shell_text(self, step: Step) -> str:
         """A step's command, to be run in this directory."""
         variables = {**self._tracing, "JITOPS_TRACE_UNIT": step.unit}
-        settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-        text = f'JITOPS_TRACE="$PWD/{self.trace_of(step).name}" {settings} {shlex.join(step.command)}'
+        assigned = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+        text = f'JITOPS_TRACE="$PWD/{self.trace_of(step).name}" {assigned} {shlex.join(step.command)}'
+        if step.kept_in and step.needs:
+            fetch = host_objects.fetch_command(step.kept_in, step.text, step.output)
+            return f"if {fetch}; then : >{step.output}.reused; else {text}; fi"
         # Bad flags are for the compilation to report.
         return (
             f"{{ {text} >/dev/null 2>{step.output} || :; }}"
