@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jitops.base import settings
 from jitops.base.errors import BuildError, ToolchainError
-from jitops.build import flags, nvcc_options, nvrtc, toolchains
+from jitops.build import debugging, flags, nvcc_options, nvrtc, toolchains
 from jitops.build.inputs import DEVICE_PRELUDE, Inputs
 from jitops.build.recipe import ASSEMBLY_SUFFIXES, DEVICE_SUFFIXES, Source
 from jitops.build.toolchains import Toolchain
@@ -49,21 +49,17 @@ def check_nvcc_text(what: str, text: str, cure: str) -> None:
         raise BuildError(f"nvcc would let a shell interpret the {active[0]} in {what} {text!r}: {cure}")
 
 
-def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depfiles: bool) -> list[Step]:
-    """A GPU compiler preprocesses once more for a depfile, so it makes one only if asked."""
+def _source_command(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[str]:
+    """It ends with the staged source, and lacks the stage and the output."""
     recipe, source = inputs.recipe, unit.source
-    if toolchain.nvrtc and unit.code_object:
-        return [_nvrtc_step(inputs, toolchain.nvrtc, unit)]
-    includes = _includes(inputs)
-    if source.suffix in ASSEMBLY_SUFFIXES:
-        assemble = [*_compiler(toolchain), *flags.for_assembly(recipe.arch), f"-I{inputs.root_of(source)}"]
-        return [Step(unit.output, [*assemble, *includes, unit.staged, "-o", unit.output], unit.staged)]
-
     device_language = source.suffix in DEVICE_SUFFIXES
     preludes = [*([f"jitops/{DEVICE_PRELUDE}"] if device_language else []), DEFINES_HEADER]
     # A copy must still find the headers that lie beside its original.
     beside = [*_for_host(toolchain, f"-iquote{inputs.root_of(source)}")]
-    common = [
+    debug = debugging.flags_for(
+        recipe.backend, source, is_gcc=bool(toolchain.gcc_version), is_nvcc=toolchain.is_nvcc
+    )
+    return [
         *_compiler(toolchain),
         *(
             flags.for_host_without_nvcc(recipe.arch)
@@ -72,12 +68,40 @@ def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depf
         ),
         *system_flags(toolchain, device_language=device_language),
         *(_for_host(toolchain, *flags.FOR_GCC) if toolchain.gcc_version else []),
-        *includes,
+        *(debug if inputs.is_debug else []),
+        *_includes(inputs),
         *(beside if source.directory and not source.is_includable else []),
         *(word for prelude in preludes for word in ("-include", prelude)),
         *_user_flags(inputs, toolchain),
         unit.staged,
     ]
+
+
+def device_command(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[str]:
+    """Makes only the device's part of a unit. It ends with the staged source, -o and the output."""
+    arch = inputs.recipe.arch
+    if toolchain.nvrtc:
+        options = _nvrtc_options(inputs, toolchain.nvrtc, unit.source)
+    elif unit.source.suffix in ASSEMBLY_SUFFIXES:
+        options = [*_compiler(toolchain), *flags.for_assembly(arch), f"-I{inputs.root_of(unit.source)}"]
+        options += _includes(inputs)
+    else:
+        stage = [
+            flag for flag in flags.for_device_only(arch) if unit.code_object or not flag.startswith("-D")
+        ]
+        options = [*_source_command(inputs, toolchain, unit)[:-1], *stage]
+    return [*options, unit.staged, "-o", unit.output]
+
+
+def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depfiles: bool) -> list[Step]:
+    """A GPU compiler preprocesses once more for a depfile, so it makes one only if asked."""
+    recipe, device_language = inputs.recipe, unit.source.suffix in DEVICE_SUFFIXES
+    if toolchain.nvrtc and unit.code_object:
+        # It makes no depfile, so only the tracer can tell what it has read.
+        return [Step(unit.output, device_command(inputs, toolchain, unit), unit.staged, f"{unit.output}.d")]
+    if unit.source.suffix in ASSEMBLY_SUFFIXES:
+        return [Step(unit.output, device_command(inputs, toolchain, unit), unit.staged)]
+    common = _source_command(inputs, toolchain, unit)
     launcher = _launcher()
     stage = flags.for_device_only(recipe.arch) if unit.code_object else ["-c"]
     if "-c" not in stage and launcher and os.path.basename(launcher[0]) == "ccache":
@@ -110,25 +134,23 @@ def preprocessing(step: Step) -> Step:
     return Step(text, [*options[:stage], "-E", *tracking, "-o", text], step.unit, depfile)
 
 
-def _nvrtc_step(inputs: Inputs, install: nvrtc.Install, unit: Unit) -> Step:
-    source, given = unit.source, nvcc_options.divide(inputs.recipe.flags).device
-    is_copy = source.directory and not source.is_includable
-    command = [
+def _nvrtc_options(inputs: Inputs, install: nvrtc.Install, source: Source) -> list[str]:
+    given = nvcc_options.divide(inputs.recipe.flags).device
+    return [
         *nvrtc.program(install),
         *nvrtc.options(install, inputs.recipe.arch),
         *([] if any(flag.startswith("--std=") for flag in given) else ["--std=c++17"]),
-        *([f"-I{inputs.root_of(source)}"] if is_copy else []),
+        *([f"-I{inputs.root_of(source)}"] if source.directory and not source.is_includable else []),
+        *(["-lineinfo"] if inputs.is_debug else []),
         *_includes(inputs),
         f"--pre-include={DEFINES_HEADER}",
         *given,
         *(f"-I{folder}" for folder in (nvrtc.STAND_INS_FOLDER, *install.include_directories)),
     ]
-    # It makes no depfile, so only the tracer can tell what it has read.
-    return Step(unit.output, [*command, unit.staged, "-o", unit.output], unit.staged, f"{unit.output}.d")
 
 
 def _includes(inputs: Inputs) -> list[str]:
-    return [f"-I{root}" for root in inputs.include_roots]
+    return [f"-I{inputs.spelling(root)}" for root in inputs.include_roots]
 
 
 def search_steps(inputs: Inputs, toolchain: Toolchain) -> list[Step]:

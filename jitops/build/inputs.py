@@ -17,6 +17,8 @@ from jitops.build.recipe import BINARY_SUFFIXES, Recipe, Source
 DEVICE_PRELUDE = "jitops/detail/device_source.h"
 INLINE = "inline"
 PROCESSOR = "the processor"  # a label that names no file, for what -march=native reads
+# In an #include, or in an option of nvcc, which splits at commas and runs a shell.
+_UNSPELLABLE = frozenset("""$`\\"';&|<>(){}*?~!#[],""")
 _CHUNK = 1 << 20
 
 Stamp = tuple[int, ...]  # differs after any write, even one that is undone and hides its mtime
@@ -107,6 +109,11 @@ class Inputs(Files):
     """
 
     def __init__(self, recipe: Recipe) -> None:
+        self.is_debug = settings.debug()
+        if self.is_debug:
+            from jitops.build import debugging
+
+            recipe = debugging.with_checker(recipe)
         self.recipe = recipe
         units = [*recipe.sources, *(source for _, source in recipe.code_objects)]
         directories = [
@@ -126,6 +133,11 @@ class Inputs(Files):
     def label_of(self, source: Source) -> str:
         return f"{self.root_of(source)}/{source.name}"
 
+    def spelling(self, root: str) -> str:
+        """What compilers call a root: its link in the workspace, or for line information its real path."""
+        path = self.roots.get(root, root)
+        return path if self.is_debug and _UNSPELLABLE.isdisjoint(path) else root
+
     @cached_property
     def description(self) -> dict[str, Any]:
         """What the digest covers, in the form in which a manifest keeps it."""
@@ -141,6 +153,15 @@ class Inputs(Files):
             "built-in flags": digest_of(flags.all_for(recipe.arch))[:16],
             "environment": settings.compiler_variables(recipe.backend),
             "files": {label: file.state for label, file in self.declared.items()},
+            **(self._debugging() if self.is_debug else {}),
+        }
+
+    def _debugging(self) -> dict[str, Any]:
+        from jitops.build import debugging
+
+        return {
+            "flags of JITOPS_DEBUG": digest_of(debugging.all_flags(self.recipe.backend))[:16],
+            "folders in the line information": self.roots,
         }
 
     @cached_property

@@ -72,7 +72,8 @@ class Workspace:
 
     def _content(self, source: Source) -> bytes:
         if source.is_includable:
-            return os.fsencode(f'#include "{self.inputs.label_of(source)}"\n')
+            folder = self.inputs.spelling(self.inputs.root_of(source))
+            return os.fsencode(f'#include "{folder}/{source.name}"\n')
         try:
             return Path(source.path).read_bytes() if source.text is None else source.text
         except OSError as error:
