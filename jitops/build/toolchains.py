@@ -86,10 +86,15 @@ def find_or_none(backend: str) -> Toolchain | None:
 
 
 def has_nvcc() -> bool:
+    return not _lack_of_nvcc()
+
+
+def _lack_of_nvcc() -> str:
     try:
-        return bool(_nvcc())
-    except ToolchainError:
-        return False
+        _nvcc()
+    except ToolchainError as error:
+        return str(error)
+    return ""
 
 
 def preferred(backend: str) -> Toolchain:
@@ -99,11 +104,7 @@ def preferred(backend: str) -> Toolchain:
     try:
         return find(NVRTC)
     except ToolchainError as error:
-        try:
-            _nvcc()
-        except ToolchainError as lack:
-            raise ToolchainError(f"{lack}, and {error}") from None
-        raise ToolchainError(f"JITOPS_NVRTC is set, but {error}") from None
+        raise ToolchainError(f"{_lack_of_nvcc() or 'JITOPS_NVRTC is set'}, and {error}") from None
 
 
 def for_recipe(recipe: Recipe) -> Toolchain:
@@ -114,8 +115,8 @@ def for_recipe(recipe: Recipe) -> Toolchain:
 
     if not (obstacle := nvrtc.obstacle(recipe)):
         return toolchain
-    if not has_nvcc():
-        raise ToolchainError(f"there is no nvcc. {obstacle}. {nvrtc.HOW_TO_GET_NVCC}")
+    if lack := _lack_of_nvcc():
+        raise ToolchainError(f"{lack}. {obstacle}. {nvrtc.HOW_TO_GET_NVCC}")
     return find("cuda")
 
 
