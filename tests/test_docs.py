@@ -21,6 +21,13 @@ def test_the_guide_works_from_an_empty_folder(project):
     )
 
 
+def test_the_two_file_form_works(project):
+    write_guide(project, REPOSITORY / "docs/nvrtc.md")
+    project.run(
+        "import torch, scale_op; x = torch.ones(999); scale_op.kernels.scale(x, 2.0); assert x.sum() == 1998"
+    )
+
+
 def test_the_readmes_examples_work_as_pasted(project):
     readme = (REPOSITORY / "README.md").read_text()
     project.write("scale.cu", *re.findall(r"```cpp\n(.*?)```", readme, re.DOTALL))

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 from jitops.build import layout, sharing
@@ -43,3 +44,11 @@ def keep(cache: str, folder: str, text: Path, output: Path) -> None:
         sharing.write(os.path.join(folder, f"{name}.o"), compiled)
         for old in sorted(os.scandir(folder), key=lambda file: file.stat().st_mtime_ns)[:-_MOST_KEPT]:
             os.unlink(old)
+
+
+def remove(cache: str, arch: str, modules: set[str]) -> None:
+    """Those of some modules, or with none named, all."""
+    top = layout.housekeeping(cache, arch, FOLDER)
+    for name in layout.names_in(top):
+        if (key := layout.KEY.fullmatch(name)) and (not modules or key[1] in modules):
+            shutil.rmtree(os.path.join(top, name), ignore_errors=True)

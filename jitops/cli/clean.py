@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jitops import devices
 from jitops.base import settings
-from jitops.build import commits, index, inventory, layout, messages, publish, scratch, tuned
+from jitops.build import commits, host_objects, index, inventory, layout, messages, publish, scratch, tuned
 from jitops.cli import registry, tables
 from jitops.cli.freshness import Freshness
 from jitops.families.attention.aiter import catalogue, store
@@ -65,6 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
             _tidy_index(cache, arch, left)
             if not any(item.module in (catalogue.FORWARD, catalogue.BACKWARD) for item in left):
                 store.remove_all(cache, arch)
+            host_objects.remove(cache, arch, names)
             _tidy(cache, arch, names, with_logs=not partial)
         _remove_abandoned_scratch()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jitops.base import archs, settings
 from jitops.base.errors import Error
-from jitops.build import inputs, layout, lookup, tuned
+from jitops.build import inputs, layout, lookup, toolchains, tuned
 from jitops.build.entry import Entry
 from jitops.build.footprint import Footprint
 from jitops.build.inputs import Files, Inputs
@@ -95,7 +95,8 @@ class Freshness:
     def _required_toolchain(self, entry: Entry) -> Toolchain | None:
         if layout.split(entry.directory)[0] in settings.prebuilt_dirs():
             return None
-        return self._toolchain(archs.backend_of(entry.manifest["arch"]))
+        is_by_nvrtc = toolchains.is_nvrtc(entry.manifest["toolchain"])
+        return self._toolchain(toolchains.NVRTC if is_by_nvrtc else archs.backend_of(entry.manifest["arch"]))
 
     def _footprint_changes(self, entry: Entry, files: Files) -> list[str]:
         if not entry.footprint:

@@ -220,7 +220,7 @@ def _prove_buildable(recipe: Recipe) -> None:
     inputs.Inputs(recipe)
     if settings.no_build():
         raise NotBuiltError(f"{recipe.module} compiles each variant at first use, and JITOPS_NO_BUILD is set")
-    toolchains.find(recipe.backend)
+    toolchains.for_recipe(recipe)
     ninja.find()
 
 

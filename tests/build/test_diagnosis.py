@@ -106,7 +106,7 @@ def test_an_arch_too_new_for_the_compiler(project, arch, cure):
 def test_a_missing_toolchain_names_its_variable(project, monkeypatch, variable, arch):
     monkeypatch.setenv(variable, "/nowhere")
     with pytest.raises(jitops.ToolchainError, match=variable):
-        project.module().build(arch)
+        jitops.load_inline("orphan", "").build(arch)
 
 
 @pytest.mark.parametrize("arch", EVERY_BACKEND)
