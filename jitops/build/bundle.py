@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jitops
+from jitops.base import settings
 from jitops.base.errors import NotBuiltError
 from jitops.build import bundle_sources
 from jitops.build.inputs import digest_of
@@ -180,6 +181,8 @@ def _require_current(library: Library, recipe: Recipe) -> None:
         raise Foreign(
             f"{library.path} needs jitops {made_by}, and this is {jitops.__version__}: upgrade jitops"
         )
+    if settings.debug() and bundle_sources.are_present(recipe):
+        raise Unfit("JITOPS_DEBUG is set, and a bundle's libraries are not built for it")
     if change := bundle_sources.change(library.sources, recipe):
         raise Unfit(f"the bundle in {library.folder} was exported from other sources: {change}")
 

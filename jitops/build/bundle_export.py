@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 import jitops
+from jitops.base import settings
 from jitops.build import bundle_folder, bundle_sources, lookup, messages, tuned
 from jitops.build.bundle import Library
 from jitops.build.entry import Entry
@@ -16,6 +17,8 @@ RecipesOf = Callable[[Library], list[Recipe] | None]
 
 def check(folder: str, recipes: Sequence[Recipe]) -> None:
     """Raises what can be told before anything is compiled."""
+    if settings.debug():
+        raise ValueError("unset JITOPS_DEBUG, or the bundle's users would run the debugging build")
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise ValueError(f"{folder} is not a folder")
     if os.path.realpath(folder) in map(os.path.realpath, lookup.all_caches()):

@@ -161,7 +161,7 @@ def _inputs(recipe: Recipe, misfits: list[str]) -> Inputs:
 
 def _require_compiler(recipe: Recipe, misfits: list[str]) -> None:
     try:
-        toolchains.find(recipe.backend)
+        toolchains.for_recipe(recipe)
     except ToolchainError as error:
         from jitops.build import messages
 

@@ -173,6 +173,14 @@ def test_building_takes_the_bundles_libraries(user):
         module.variant(K=1).build("sm_90")
 
 
+def test_debugging_needs_the_sources_and_is_never_exported(user, monkeypatch):
+    monkeypatch.setenv("JITOPS_DEBUG", "1")
+    assert "JITOPS_DEBUG is set" in user.module().available("cpu").reason
+    assert answers(jitops.load(user.root / "lib", "demo")) == ANSWERS
+    refused = user.cli("export", "ops.py", "--arch=cpu", "-o", "lib", succeeds=False)
+    assert "unset JITOPS_DEBUG" in refused.stderr
+
+
 def test_a_row_that_must_be_built_may_be_in_a_bundle(user):
     rows = [jitops.table.Row(user.module(), if_built=True)]
     assert jitops.table.Table({"K": jitops.table.Value("k")}, rows).rows_on("cpu") == rows
