@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,9 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the long builds, as CI does")
     parser.addoption(
         "--host-arch", default="cpu", help="run host tensors on this arch: cpu_wave64, or an emulated GPU's"
+    )
+    parser.addoption(
+        "--passed", metavar="FILE", type=Path, help="leave out the tests that it lists, and add those that pass"
     )
     parser.addoption(
         "--aiter-asm", metavar="DIR", help="AITER's hsa folder, to test attention on its assembly"
@@ -56,7 +60,17 @@ def _runs_kernels(item):
     return folder in ("families", "csrc") and not item.get_closest_marker("toolchain")
 
 
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--passed"):
+        with path.open("a") as listed:
+            listed.writelines(f"{report.nodeid}\n" for report in terminalreporter.stats.get("passed", []))
+
+
 def pytest_collection_modifyitems(config, items):
+    if (path := config.getoption("--passed")) and path.exists():
+        passed = set(path.read_text().splitlines())
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
+        items[:] = [item for item in items if item.nodeid not in passed]
     if archs.backend_of(config.getoption("--host-arch")) == "cpu":
         return
     for item in items:

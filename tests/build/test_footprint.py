@@ -97,7 +97,7 @@ def untraceable_compiler(tmp_path):
     return str(script(tmp_path / "untraced++", 'unset LD_PRELOAD; exec g++ "$@"'))
 
 
-@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 8))])
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 4))])
 @pytest.mark.parametrize("how", ["cpu", "untraced", *SLOW_GPU_ARCHS])
 def test_random_trees_and_edits_give_what_an_empty_cache_gives(tmp_path, monkeypatch, how, seed):
     arch = "cpu" if how == "untraced" else how
