@@ -22,7 +22,10 @@ def pytest_addoption(parser):
         "--host-arch", default="cpu", help="run host tensors on this arch: cpu_wave64, or an emulated GPU's"
     )
     parser.addoption(
-        "--passed", metavar="FILE", type=Path, help="leave out the tests that it lists, and add those that pass"
+        "--passed",
+        metavar="FILE",
+        type=Path,
+        help="leave out the tests that it lists, and add those that pass",
     )
     parser.addoption(
         "--aiter-asm", metavar="DIR", help="AITER's hsa folder, to test attention on its assembly"

@@ -1,6 +1,8 @@
+import random
 import runpy
 import shutil
 import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -36,3 +38,50 @@ def test_a_peer_that_cannot_run_is_left_out_but_jitops_is_not(capsys):
     assert "peer is left out: ValueError" in capsys.readouterr().err
     with pytest.raises(ValueError, match="invalid literal"):
         runs_here("jitops", int, ("x",))
+
+
+@pytest.fixture
+def tool(monkeypatch):
+    monkeypatch.syspath_prepend(TOOLS)
+    return import_module
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("queries", [1, 3, 24])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": 5}, {"alibi": True}, {"soft_cap": 1.5}, {"causal": False, "padded": True, "alibi": True}],
+    ids=str,
+)
+def test_the_sweeps_peers_are_given_the_same_problem(tool, queries, options):
+    problems, peers = tool("attention_problems"), tool("attention_peers")
+    data = problems.Data(problems.Problem((queries,) * 2, (24,) * 2, 4, 2, 64, **options), "cpu")
+    expected = peers.ours(data)(*data.qkv)
+    others = [
+        peers.sdpa(torch.nn.attention.SDPBackend.MATH, data),
+        peers.flex_attention(data, compiled=False),
+    ]
+    assert any(others)
+    for attend in filter(None, others):
+        assert (attend(*data.qkv) - expected).float().norm() < 0.01 * expected.float().norm()
+
+
+def test_the_sweep_is_seeded_covers_each_option_and_ranks_the_slowest_first(tool):
+    problems, sweep = tool("attention_problems"), tool("bench_sweep")
+    drawn, again = ([problems.draw(chance) for _ in range(100)] for chance in map(random.Random, (0, 0)))
+    assert drawn == again
+    assert all(
+        len({getattr(problem, option) for problem in drawn}) > 1 for option in problems.Problem._fields
+    )
+    times = [{"jitops": 4, "a": 8, "b": 6}, {"jitops": 9}, {"jitops": 4, "a": 2, "b": 3}]
+    worst = sweep.worst_of([sweep.row_of(problem, each) for problem, each in zip(drawn, times, strict=False)])
+    assert [(row["best peer"], row["speed"]) for row in worst] == [("a", 0.5), ("b", 1.5)]
+
+
+def test_the_sweep_leaves_out_a_peer_whose_result_differs(tool, monkeypatch, capsys):
+    problems, peers = tool("attention_problems"), tool("attention_peers")
+    data = problems.Data(problems.Problem((9, 5), (9, 5), 2, 2, 64, packed=True, backward=True), "cpu")
+    monkeypatch.setattr(peers, "PEERS", {"right": peers.ours, "wrong": lambda _: lambda q, k, v: q + k + v})
+    runs = tool("bench_sweep").contenders(data)
+    assert list(runs) == ["jitops", "right"] and "wrong is left out" in capsys.readouterr().err
+    assert [gradient.shape for gradient in runs["jitops"]()] == [tensor.shape for tensor in data.qkv]

@@ -13,6 +13,9 @@ import torch
 _ROTATED_BYTES = 2000e6 if torch.version.hip else 400e6
 _MAX_SETS = 200
 _ROUNDS = 15
+# Under full load a card falls to its sustained clock within the first of these, which is not timed.
+_SETTLING_MS, _SUSTAINED_MS, _SUSTAINED_ROUNDS = 60, 40, 3
+_CALLS_A_GRAPH = 4
 
 
 class Case(NamedTuple):
@@ -70,3 +73,30 @@ def microseconds(case: Case) -> dict[str, float]:
             end.synchronize()
             samples[name].append(start.elapsed_time(end) * 1e3 / calls)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _replayed_ms(graph: torch.cuda.CUDAGraph, unmeasured: int, measured: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for replay in range(unmeasured + measured):
+        if replay == unmeasured:
+            start.record()
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / measured
+
+
+def sustained_microseconds(runs: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """As a long job sees them: the GPU never rests. They are captured on the current stream."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in runs}
+    for name, run in runs.items():
+        with torch.cuda.graph(graphs[name], stream=torch.cuda.current_stream()):
+            for _ in range(_CALLS_A_GRAPH):
+                run()
+    samples = {name: [_replayed_ms(graph, 1, 1)] for name, graph in graphs.items()}
+    order = random.Random(0)
+    for _ in range(_SUSTAINED_ROUNDS):
+        for name in order.sample(list(graphs), len(graphs)):
+            counts = (math.ceil(span / samples[name][-1]) for span in (_SETTLING_MS, _SUSTAINED_MS))
+            samples[name].append(_replayed_ms(graphs[name], *counts))
+    return {name: statistics.median(times[1:]) * 1e3 / _CALLS_A_GRAPH for name, times in samples.items()}

@@ -103,6 +103,8 @@ def backward(rows: int, width: int) -> Case:
 
 GROUPS = {
     "norm": over(NORM_SHAPES, norm),
+    # Their rows start on 8, 4 and 2 bytes.
+    "odd_norm": over([(4096, 4100), (4096, 4098), (4096, 4097)], norm),
     "add_norm": over(NORM_SHAPES, add_norm),
     "add_norm_quant": over(
         [(*shape, shape[1]) for shape in NORM_SHAPES] + [(4096, 4096, 128)], add_norm_quant
