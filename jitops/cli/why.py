@@ -13,7 +13,7 @@ from jitops.build.recipe import Recipe, Variant
 from jitops.cli import registry
 from jitops.cli.freshness import Freshness
 from jitops.families.attention.aiter import catalogue
-from jitops.loader import loading, variants
+from jitops.loader import variants
 from jitops.loader.declaration import Declaration
 
 
@@ -64,7 +64,7 @@ def _explain_from_manifests(module: str, entries: list[Entry], freshness: Freshn
 
 
 def _explain(recipe: Recipe, entries: list[Entry], freshness: Freshness) -> None:
-    if folder := loading.bundle_of(recipe):
+    if folder := recipe.bundle:
         if path := bundle.find(folder, recipe, lambda library: library.path, reasons := list[str]()):
             print(f"{recipe}: up to date, {path}")
             return

@@ -150,7 +150,7 @@ class Library:
         if (device_type, index) not in self._bindings:
             device = devices.of(device_type, index)
             recipe = self._declaration.recipe(self._variant, device.arch)
-            if not (settings.prebuilt_dirs() or settings.no_build()):
+            if not (recipe.bundle or settings.prebuilt_dirs() or settings.no_build()):
                 toolchains.ask_early(recipe.backend)
             from jitops.loader import loading  # whose import takes about as long as their answer
 

@@ -1,24 +1,20 @@
 """From a recipe to a loaded library: look in its bundle and the caches, build on a miss, load."""
 
+import contextlib
 import os
-import sys
 from collections.abc import Iterable, Sequence
 
 from jitops import devices
-from jitops.base import archs, paths, settings
+from jitops.base import archs, settings
 from jitops.base.errors import BuildError, Error, NotBuiltError, ToolchainError
 from jitops.build import commits, lookup, toolchains
 from jitops.build.entry import Entry
 from jitops.build.inputs import Inputs
-from jitops.build.recipe import Recipe
+from jitops.build.recipe import Recipe, Variant
 from jitops.loader.native import launcher
 
 # A build is repeated only if someone deletes its result before it is loaded.
 _MAX_BUILDS = 5
-
-# The folder that the optional wheel of the shipped ops installs, which is their bundle.
-_SHIPPED_BUNDLE = "jitops_prebuilt"
-_SHIPPED_SOURCES = f"{paths.CSRC}/ops/"
 
 # For each path, the digests of the libraries that this process has opened there.
 _opened: dict[str, list[str]] = {}
@@ -59,7 +55,7 @@ def load_if_cached(recipe: Recipe, device: devices.Device) -> tuple[object, str]
 
 def was_ever_built(recipe: Recipe) -> bool:
     """Whether its bundle or a cache has any library of the recipe's module and arch. It reads no source."""
-    if folder := bundle_of(recipe):
+    if folder := recipe.bundle:
         from jitops.build import bundle
 
         if bundle.has_module(folder, recipe.module, recipe.arch):
@@ -67,14 +63,15 @@ def was_ever_built(recipe: Recipe) -> bool:
     return lookup.has_module(recipe.module, recipe.arch)
 
 
-def bundle_of(recipe: Recipe) -> str | None:
-    """The folder of the bundle that is searched before the caches."""
-    if recipe.prebuilt or not recipe.sources[0].path.startswith(_SHIPPED_SOURCES):
-        return recipe.prebuilt
-    # As an import would find it, but with one system call for each folder.
-    folders = (f"{site or '.'}/{_SHIPPED_BUNDLE}" for site in sys.path)
-    found = next((folder for folder in folders if os.access(folder, os.F_OK)), None)
-    return found and os.path.abspath(found)
+def bundled_variants(recipe: Recipe) -> list[Variant]:
+    """Those that its bundle has of the recipe's module and arch."""
+    if folder := recipe.bundle:
+        from jitops.build import bundle
+
+        with contextlib.suppress(bundle.Unfit):
+            libraries = bundle.libraries_of(folder, recipe.module)
+            return [library.variant for library in libraries if library.arch == recipe.arch]
+    return []
 
 
 def find_or_build(recipes: Sequence[Recipe]) -> list[str]:
@@ -84,7 +81,7 @@ def find_or_build(recipes: Sequence[Recipe]) -> list[str]:
     found: dict[Recipe, str] = {}
     misfits: dict[Recipe, list[str]] = {recipe: [] for recipe in recipes}
     for recipe in recipes:
-        if folder := bundle_of(recipe):
+        if folder := recipe.bundle:
             if path := bundle.find(folder, recipe, lambda library: library.path, misfits[recipe]):
                 found[recipe] = path
             else:
@@ -116,7 +113,7 @@ def prove_loadable(recipes: Iterable[Recipe], device: devices.Device) -> None:
 
 
 def _load_cached(recipe: Recipe, device: devices.Device, misfits: list[str]) -> tuple[object, str] | None:
-    if (folder := bundle_of(recipe)) and (loaded := _load_bundled(folder, recipe, device, misfits)):
+    if (folder := recipe.bundle) and (loaded := _load_bundled(folder, recipe, device, misfits)):
         return loaded
     for entry in lookup.for_call(_inputs(recipe, misfits)):
         if loaded := _try(entry, device, misfits):

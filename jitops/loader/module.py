@@ -137,22 +137,18 @@ class Module:
         return self._build(self._to_build, chosen)
 
     def _build(self, variants: Sequence[Variant], archs: list[str]) -> list[Path]:
-        from jitops.build import builder
+        from jitops.loader import loading
 
         limits.check_library_count(len(archs) * count(variants))
         recipes = [self._declaration.recipe(variant, arch) for arch in archs for variant in variants]
-        if self._declaration.prebuilt:
-            from jitops.loader import loading
-
-            return list(map(Path, loading.find_or_build(recipes)))
-        return [Path(target.result().library) for target in builder.build(recipes)]
+        return list(map(Path, loading.find_or_build(recipes)))
 
     @forking.held_off()
     def available(self, device: object = None) -> Availability:
         """Whether calls on a device will work: by default the current GPU, or the CPU if there is none.
 
         Never raises. It is true if every variant is cached or can be built, and builds one if none is cached.
-        With an open macro it goes by those of `prebuild`, and without any by whether a call could compile.
+        With an open macro it goes by those of `prebuild`, or else its bundle's, or else whether it compiles.
         """
         from jitops import devices
         from jitops.loader import loading
@@ -161,7 +157,10 @@ class Module:
             found = devices.named(device)
             listed = self._to_build if open_macros(self._variants) else self._variants
             if not listed:
-                _prove_buildable(self._declaration.recipe(example(self._variants), found.arch))
+                sample = self._declaration.recipe(example(self._variants), found.arch)
+                listed = [each for each in loading.bundled_variants(sample) if each in self._variants]
+                if not listed:
+                    _prove_buildable(sample)
             variants = itertools.islice(listed, limits.LIBRARIES_PER_COMMAND)
             loading.prove_loadable((self._declaration.recipe(v, found.arch) for v in variants), found)
         except Exception as error:

@@ -13,7 +13,7 @@ import jitops
 from jitops import devices
 from jitops.build import bundle, bundle_folder
 
-from support import NO_TOOLS, REPOSITORY, Project
+from support import NO_TOOLS, REPOSITORY, Project, script
 from support.bundles import ANSWERS, CALL_BOTH, copy_of, declare, library_of, write_sources
 
 
@@ -171,6 +171,18 @@ def test_building_takes_the_bundles_libraries(user):
         assert module.build_all("cpu") == [library_of(user, k) for k in (1, 2)]
     with pytest.raises(jitops.NotBuiltError, match="only for cpu, not for sm_90"):
         module.variant(K=1).build("sm_90")
+
+
+def test_a_call_that_a_bundle_serves_starts_no_compiler(user):
+    compiler = script(user.root / "cxx", f"touch {user.root.parent}/asked")
+    env = {"CXX": compiler, "JITOPS_NO_BUILD": 0}
+    result = user.run(f"{CALL_BOTH}; import os; os.wait()", env=env, succeeds=False)
+    assert "ChildProcessError" in result.stderr and not (user.root.parent / "asked").exists()
+
+
+def test_an_open_module_is_available_by_its_bundle(user):
+    edit(user, "ops.py", "[1, 2]", "int")
+    assert user.module().available("cpu")
 
 
 def test_debugging_needs_the_sources_and_is_never_exported(user, monkeypatch):
