@@ -14,3 +14,11 @@ def in_wheels(pattern: str) -> list[str]:
     import glob
 
     return [path for site in sys.path for path in sorted(glob.glob(os.path.join(glob.escape(site), pattern)))]
+
+
+def shipped_bundle() -> str | None:
+    """The folder that the optional wheel of the shipped ops installs."""
+    # As an import would find it, but with one system call for each folder.
+    folders = (f"{site or '.'}/jitops_prebuilt" for site in sys.path)
+    found = next((folder for folder in folders if os.access(folder, os.F_OK)), None)
+    return found and os.path.abspath(found)

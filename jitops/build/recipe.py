@@ -1,7 +1,6 @@
 """A recipe: all that a declaration says about one library, which is one variant for one arch."""
 
 import os
-import sys
 from typing import NamedTuple
 
 from jitops.base import archs, paths
@@ -11,8 +10,6 @@ SOURCE_SUFFIXES = (*DEVICE_SUFFIXES, ".cpp", ".cc", ".cxx")
 ASSEMBLY_SUFFIXES = (".s", ".ptx")
 BINARY_SUFFIXES = (".co", ".hsaco", ".cubin")
 CODE_OBJECT_SUFFIXES = (*DEVICE_SUFFIXES, *ASSEMBLY_SUFFIXES, *BINARY_SUFFIXES)
-# The folder that the optional wheel of the shipped ops installs, which is their bundle.
-_SHIPPED_BUNDLE = "jitops_prebuilt"
 
 Variant = tuple[tuple[str, str], ...]
 
@@ -63,10 +60,7 @@ class Recipe(NamedTuple):
         """The folder of the bundle that is searched before the caches."""
         if self.prebuilt or not self.sources[0].path.startswith(f"{paths.CSRC}/ops/"):
             return self.prebuilt
-        # As an import would find it, but with one system call for each folder.
-        folders = (f"{site or '.'}/{_SHIPPED_BUNDLE}" for site in sys.path)
-        found = next((folder for folder in folders if os.access(folder, os.F_OK)), None)
-        return found and os.path.abspath(found)
+        return paths.shipped_bundle()
 
     def __str__(self) -> str:
         variant = f"[{describe_variant(self.variant)}]" if self.variant else ""

@@ -5,6 +5,8 @@ import contextlib
 import itertools
 import os
 import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jitops import devices
 from jitops.base import limits, settings
@@ -34,28 +36,41 @@ def _fault(target: builder.Target) -> tuple[object, ...]:
     return module, target.recipe.arch, type(target.outcome)
 
 
-def run(arguments: argparse.Namespace) -> int:
+class Choice(NamedTuple):
+    declarations: list[Declaration]
+    recipes: list[Recipe]
+    problems: list[str]  # each has been said
+
+
+@contextlib.contextmanager
+def chosen(arguments: argparse.Namespace) -> Iterator[Choice]:
+    """What `build` or `export` is asked for. AITER's objects stay in the cache unless the block raises."""
     declares = arguments.modules or arguments.all or arguments.aiter_asm is not None
     if not declares and arguments.record is None:
-        raise ValueError("name the modules or files to build, or pass --all or --from FILE")
+        raise ValueError(f"name the modules or files to {arguments.command}, or pass --all or --from FILE")
     archs = devices.expand_archs(arguments.arch) if declares or arguments.arch else []
     images = {} if arguments.aiter_asm is None else _aiter_images(arguments.aiter_asm, archs)
     problems: list[str] = []
-    with contextlib.suppress(_AiterFailed), contextlib.ExitStack() as stored:
+    with contextlib.ExitStack() as stored:
         for arch, of_arch in images.items():
             stored.enter_context(store.storing(arch, of_arch))
-        declarations = [bundle.module._declaration for arch in images for bundle in catalogue.bundles(arch)]
-        declarations += [
+        declarations = [
+            *(bundle.module._declaration for arch in images for bundle in catalogue.bundles(arch)),
             *(registry.installed(problems) if arguments.all else []),
             *registry.named(arguments.modules),
         ]
         recipes = recipes_for(declarations, archs, arguments.all)
         if arguments.record is not None:
             recipes += replay.recipes(arguments.record, archs if arguments.arch else [], problems)
-        failed = build_recipes(list(dict.fromkeys(recipes)), arguments.jobs)
+        yield Choice(declarations, list(dict.fromkeys(recipes)), problems)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with contextlib.suppress(_AiterFailed), chosen(arguments) as choice:
+        failed = build_recipes(choice.recipes, arguments.jobs)
         if any(target.recipe.module in (catalogue.FORWARD, catalogue.BACKWARD) for target in failed):
             raise _AiterFailed
-    return 1 if failed or problems else 0
+    return 1 if failed or choice.problems else 0
 
 
 def recipes_for(declarations: list[Declaration], archs: list[str], is_all: bool) -> list[Recipe]:

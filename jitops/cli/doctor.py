@@ -12,7 +12,7 @@ import jitops
 from jitops import devices
 from jitops.base import archs, minimums, paths, settings
 from jitops.base.errors import Error
-from jitops.build import commits, inventory, lookup, ninja, nvrtc, toolchains, tracing
+from jitops.build import bundle, commits, inventory, lookup, ninja, nvrtc, toolchains, tracing
 from jitops.cli import tables
 
 
@@ -92,6 +92,11 @@ def _prebuilt(cache: str) -> str:
     return _runnable(cache, cache)
 
 
+def _prebuilt_ops(folder: str) -> str:
+    held = sorted({arch for of_module in bundle.index_of(folder).values() for arch in of_module})
+    return f"{folder}: for {', '.join(held) or 'no arch'}"
+
+
 def _checks(needed: set[str]) -> Iterator[tuple[str, bool, Callable[[], str]]]:
     """Each check's name, whether this machine needs it to pass, and the check."""
     builds = not settings.no_build()
@@ -104,6 +109,8 @@ def _checks(needed: set[str]) -> Iterator[tuple[str, bool, Callable[[], str]]]:
     yield "cache", builds, _cache
     for cache in settings.prebuilt_dirs():
         yield "prebuilt cache", True, partial(_prebuilt, cache)
+    if folder := paths.shipped_bundle():
+        yield "prebuilt ops", True, partial(_prebuilt_ops, folder)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,19 +1,16 @@
 """jitops export"""
 
 import argparse
-import contextlib
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jitops import devices
 from jitops.base.errors import Error
 from jitops.build import builder, bundle_export
 from jitops.build.bundle import Library
 from jitops.build.recipe import Recipe
-from jitops.cli import build, filters, registry, replay
-from jitops.families.attention.aiter import catalogue, store
+from jitops.cli import build, filters
 from jitops.loader.declaration import Declaration
 
 # The symbol versions of glibc and of libstdc++, as a library's table of names has them.
@@ -21,32 +18,16 @@ _SYMBOL_VERSION = re.compile(rb"(?<=\0)(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)+)(?=
 
 
 def run(arguments: argparse.Namespace) -> int:
-    declares = arguments.modules or arguments.all or arguments.aiter_asm is not None
-    if not declares and arguments.record is None:
-        raise ValueError("name the modules or files to export, or pass --all or --from FILE")
     if arguments.name is not None and not arguments.cxx:
         raise ValueError("--name is for the library that --cxx makes")
     if not arguments.output:
         raise ValueError("-o takes the folder to write in")
     filters.parse(arguments.variant)
     output = Path(arguments.output).expanduser().absolute()
-    archs = devices.expand_archs(arguments.arch) if declares or arguments.arch else []
-    images = {} if arguments.aiter_asm is None else build._aiter_images(arguments.aiter_asm, archs)
-    problems: list[str] = []
-    with contextlib.ExitStack() as stored:
-        for arch, of_arch in images.items():
-            stored.enter_context(store.storing(arch, of_arch))
-        declarations = [
-            *(each.module._declaration for arch in images for each in catalogue.bundles(arch)),
-            *(registry.installed(problems) if arguments.all else []),
-            *registry.named(arguments.modules),
-        ]
-        recipes = build.recipes_for(declarations, archs, arguments.all)
-        if arguments.record is not None:
-            recipes += replay.recipes(arguments.record, archs if arguments.arch else [], problems)
+    with build.chosen(arguments) as (declarations, recipes, problems):
         if problems:
             raise Error("nothing was exported, since some of it is missing")
-        if not (recipes := filters.keep(list(dict.fromkeys(recipes)), arguments.variant)):
+        if not (recipes := filters.keep(recipes, arguments.variant)):
             raise ValueError("there is no library to export")
         if arguments.cxx:
             from jitops.cxx.export import export

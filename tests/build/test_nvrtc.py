@@ -103,6 +103,16 @@ def test_what_needs_nvcc_says_why_and_how_to_get_it(two_files, options, cause):
 
 
 @needs_nvrtc
+def test_a_kernel_may_include_what_kernels_usually_do(project, two_files):
+    headers = ["cuda_runtime.h", "cuda_fp16.h", "cuda_bf16.h", "cfloat", "cmath", "stdio.h"]
+    kernel = """
+    static_assert(sizeof(std::exp(1.0f)) == 4 && INFINITY > FLT_MAX && sizeof(std::int64_t) == 8);
+    extern "C" __global__ void fill(half* x, __nv_bfloat16* y) { *x = __float2half(std::sqrt(float(*y))); }"""
+    project.write("fill.cu", "".join(f"#include <{name}>\n" for name in headers) + kernel)
+    assert b".text.fill" in two_files().build("sm_90").read_bytes()
+
+
+@needs_nvrtc
 def test_an_error_names_the_users_file_and_line(project, two_files):
     path = project.write("fill.cu", "\ufeff// \u00e9\r\n__global__ void fill() { undeclared(); }")
     with pytest.raises(jitops.BuildError, match=f'sm_90:\n{path}:2: error: identifier "undeclared"'):

@@ -17,8 +17,12 @@ typedef unsigned uint;
 typedef unsigned long ulong;
 
 namespace std {
+using ::abs, ::fabs, ::fmin, ::fmax, ::fma, ::fmod, ::copysign, ::floor, ::ceil, ::round, ::rint, ::trunc;
 using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t;
 using ::intptr_t, ::uintptr_t, ::size_t, ::ptrdiff_t;
+using ::isnan, ::isinf, ::isfinite, ::signbit;
+using ::sin, ::cos, ::tan, ::asin, ::acos, ::atan, ::atan2, ::sinh, ::cosh, ::tanh;
+using ::sqrt, ::cbrt, ::pow, ::exp, ::exp2, ::expm1, ::log, ::log2, ::log10, ::log1p, ::erf, ::erfc;
 }  // namespace std
 
 #define INT8_MAX 127
