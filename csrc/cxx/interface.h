@@ -27,7 +27,8 @@ typedef struct {
   char message[1024];
 } JitopsCxxAnswer;
 
-// Arguments are as in abi.h, except that a tensor may be any DLTensor, and a list holds tensors by value.
+// Arguments are as in abi.h, except that a tensor may be any DLTensor, every kind of optional tensor is
+// `tensor` or null, and a list holds tensors by value.
 typedef int JitopsCxxFunction(const JitopsCxxContext* context, const JitopsValue* arguments,
                               JitopsCxxAnswer* answer);
 

@@ -99,7 +99,7 @@ static int view_rarer_kind(Request* request, int position) {
   if (kind_at(request, position) & JITOPS_KIND_OR_NONE) {
     JitopsValue* given = take_for_call(request, sizeof *given);
     if (!given) return JITOPS_MEMORY_ERROR;
-    *given = *value->given;
+    *given = is_list(base_kind(request, position)) ? *value->given : *value;
     value->given = given;
     value = given;
   }

@@ -20,8 +20,8 @@ def source(library: str, mark: str, parts: Sequence[Part], functions: Sequence[F
     dtypes = (f"{{{quoted(name)}, {_word(name, 0)}}}" for name in DTYPES)
     lines = [
         '#include "contents.h"',
-        f"__attribute__((used)) const char mark[] = {quoted(mark)};",
-        f"const char library_name[] = {quoted(library)};",
+        # The mark rides on a text that is used, so that no linker drops it.
+        f'const char library_name[] = {quoted(library)} "\\0" {quoted(mark)};',
         f"const char* const exported_archs[] = {_braces([*map(quoted, archs), 'NULL'])};",
         f"const Term dtype_names[] = {_braces([*dtypes, '{NULL}'])};",
         *(line for part in parts for line in _part(part)),

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from jitops.base import settings
 from jitops.base.errors import Error
 from jitops.build.recipe import Recipe
 from jitops.cxx import contents, functions, header, linking, ops, parts, probing, spelling
@@ -21,6 +22,8 @@ def export(
     """Writes lib/libNAME.so, include/NAME.h and lib/cmake/NAME/ in `output`, or nothing if it fails."""
     if not recipes:
         raise ValueError("there is nothing to export")
+    if settings.debug():
+        raise ValueError("unset JITOPS_DEBUG, or the library's users would run the debugging build")
     # Not the module's bare name, which may be that of a function of the C library or of the program.
     name = spelling.identifier(f"{recipes[0].module}_ops") if name is None else name
     if name != spelling.identifier(name) or len(name) > 200:

@@ -1,6 +1,5 @@
 """Linking the parts: once with the runtime, and before that alone, to ask them what they export."""
 
-import os
 import re
 import subprocess
 from collections.abc import Sequence
@@ -9,15 +8,22 @@ from pathlib import Path
 from jitops.base import paths, settings
 from jitops.base.errors import BuildError
 from jitops.build import commands, embedding, messages
+from jitops.build.inputs import Inputs
+from jitops.build.toolchains import Toolchain
 from jitops.cxx import elf
 from jitops.cxx.parts import Part
 
 _OF_GPU_RUNTIME = re.compile(r"_*(cuda|hip)[A-Z]\w*")
+_runtimes: dict[str, dict[str, bytes]] = {}  # by toolchain, the objects that this process has compiled
+
+
+def _toolchain(parts: Sequence[Part]) -> Toolchain:
+    """ROCm's clang serves only where there is nothing else, since it may have a C++ library of its own."""
+    return min(parts, key=lambda part: part.recipe.backend == "hip").toolchain
 
 
 def _run(parts: Sequence[Part], folder: Path, *arguments: str) -> None:
-    # ROCm's clang serves only where there is nothing else, since it may have a C++ library of its own.
-    host = min(parts, key=lambda part: part.recipe.backend == "hip").toolchain.host
+    host = _toolchain(parts).host
     environment = {**settings.compiler_environment(), "TMPDIR": str(folder)}
     done = subprocess.run([*host, *arguments], cwd=folder, env=environment, capture_output=True, check=False)
     said = (done.stdout + done.stderr).decode(errors="replace").rstrip()
@@ -45,6 +51,16 @@ def _compile(parts: Sequence[Part], folder: Path, sources: Sequence[str]) -> lis
     return [f"{Path(source).stem}.o" for source in sources]
 
 
+def _runtime(parts: Sequence[Part], folder: Path) -> list[str]:
+    if (key := _toolchain(parts).digest) not in _runtimes:
+        files = (path for name in ("runtime", "cxx") for path in sorted((folder / "csrc" / name).glob("*.c")))
+        objects = _compile(parts, folder, [str(path.relative_to(folder)) for path in files])
+        _runtimes[key] = {name: (folder / name).read_bytes() for name in objects}
+    for name, content in _runtimes[key].items():
+        (folder / name).write_bytes(content)
+    return list(_runtimes[key])
+
+
 def _objects(parts: Sequence[Part], folder: Path) -> str:
     """In a file, since there may be more than a command line holds."""
     (folder / "objects.txt").write_text("".join(f"{name}\n" for part in parts for name in part.objects))
@@ -56,7 +72,7 @@ def _libraries(parts: Sequence[Part], *, with_gpu_runtimes: bool) -> list[str]:
     lists = [part.recipe.link_flags for part in parts]
     for part in parts if with_gpu_runtimes else ():
         if any(map(_OF_GPU_RUNTIME.fullmatch, part.undefined)):
-            command = commands.link_command(part.inputs, part.toolchain, [], "")
+            command = commands.link_command(Inputs(part.recipe), part.toolchain, [], "")
             lists.append(tuple(command[len(part.toolchain.host) : command.index("-o")]))
     flags = [flag for flags in dict.fromkeys(lists) for flag in flags]
     return [*flags, "-Wl,--as-needed", "-lstdc++", "-lm", "-ldl", "-pthread"]
@@ -78,16 +94,10 @@ def link_library(parts: Sequence[Part], folder: Path, soname: str, contents: str
     """`contents` is the source of csrc/cxx/contents.h's data, and `public` the only symbols to be seen."""
     (folder / "contents.c").write_text(contents)
     (folder / "csrc").symlink_to(paths.CSRC)
-    sources = [
-        f"csrc/{part}/{name}"
-        for part in ("runtime", "cxx")
-        for name in sorted(os.listdir(folder / "csrc" / part))
-        if name.endswith(".c")
-    ]
     images: dict[str, str | None] = {name: file for part in parts for name, file in part.images.items()}
     (folder / "images.s").write_text(embedding.assembly(images))
     (folder / "public.map").write_text(f"{{ global: {'; '.join(public)}; local: *; }};\n")
-    runtime = _compile(parts, folder, [*sources, "contents.c"])
+    runtime = [*_runtime(parts, folder), *_compile(parts, folder, ["contents.c"])]
     # Or a module that calls another library's function of the same name would get the runtime's.
     elf.rename_apart([folder / name for name in runtime], ".jitops", but=public)
     inputs = [*runtime, _objects(parts, folder), "images.s"]

@@ -5,13 +5,13 @@ that also carries its objects as data. They are cached and checked for freshness
 """
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from jitops.base.errors import BuildError, Error
 from jitops.build import builder, toolchains
-from jitops.build.inputs import Inputs
 from jitops.build.recipe import Recipe
 from jitops.build.toolchains import Toolchain
 from jitops.cxx import elf
@@ -22,7 +22,6 @@ _ENTRY_POINTS = ("jitops_library", "jitops_names", "jitops_take_error")
 class Part(NamedTuple):
     number: int
     recipe: Recipe
-    inputs: Inputs
     toolchain: Toolchain
     objects: list[str]  # these and the images are files in the folder of the export's work
     images: dict[str, str]  # its code objects, by the names that they have in the final library
@@ -46,7 +45,14 @@ def _carrier(recipe: Recipe) -> Recipe:
 
 
 def build(recipes: Sequence[Recipe], folder: Path, jobs: int | None) -> list[Part]:
-    targets = builder.build([_carrier(recipe) for recipe in recipes], jobs=jobs)
+    finished = itertools.count(1)
+
+    def report(target: builder.Target) -> None:
+        number = next(finished)
+        if target.attempts and not isinstance(target.outcome, Error):
+            print(f"[{number}/{len(recipes)}] built {target.recipe}", flush=True)
+
+    targets = builder.build([_carrier(recipe) for recipe in recipes], jobs=jobs, on_done=report)
     return [
         _unpack(number, recipe, target, folder)
         for number, (recipe, target) in enumerate(zip(recipes, targets, strict=True))
@@ -80,7 +86,7 @@ def _unpack(number: int, recipe: Recipe, target: builder.Target, folder: Path) -
         (folder / f"{digest}.image").write_bytes(image)
         images[digest], symbols[symbol.name] = f"{digest}.image", f"jitops_object_{digest}"
     undefined = {symbol.name for symbol in every if not symbol.is_defined} - own.keys()
-    return Part(number, recipe, target.inputs, toolchain, objects, images, symbols, undefined)
+    return Part(number, recipe, toolchain, objects, images, symbols, undefined)
 
 
 def _parsed(image: bytes, recipe: Recipe) -> elf.Elf:
