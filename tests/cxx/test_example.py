@@ -1,5 +1,6 @@
 """tools/cxx_example, which uses the library as TransformerEngine would."""
 
+import functools
 import os
 import re
 import shutil
@@ -11,16 +12,17 @@ import pytest
 import torch
 
 import jitops
-from jitops import devices
+from jitops import cli, devices
 from jitops.base import archs, paths, settings
 from jitops.build import toolchains
+from jitops.families.attention.aiter import catalogue
+from jitops.families.attention.table import watching
 
 from support import REPOSITORY, compile_shared, cxx, with_mounts
 
 pytestmark = pytest.mark.slow
 
-HEAD = 64
-VARIANTS = ("DTYPE=bfloat16", f"HEAD_QK={HEAD}", "ROUNDING=fp32")
+HEAD, AITERS_HEAD = 64, 128
 SYSTEM = {"libc", "libm", "libstdc++", "libgcc_s", "libdl", "libpthread"}
 CANNOT_SEAL = 77
 
@@ -36,14 +38,15 @@ def gpu_options(arch):
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """By arch: the program and its library, moved, with all that they were made from deleted."""
-    made = {}
 
-    def install(arch):
+    @functools.cache
+    def install(arch, hsa):
         work = tmp_path_factory.mktemp("example")
         prefix, source, build = work / "the prefix", work / "source", work / "build"
-        filters = (f"--variant={variant}" for variant in VARIANTS)
+        variants = ("DTYPE=bfloat16", f"HEAD_QK={AITERS_HEAD if hsa else HEAD}", "ROUNDING=fp32")
+        chosen = [*(f"--variant={variant}" for variant in variants), *(["--aiter-asm", hsa] if hsa else [])]
         modules = ("attention", "attention_bwd", "rope")
-        cxx.export(*modules, "--arch", arch, "--name", "fused", "-o", work / "exported", *filters)
+        cxx.export(*modules, "--arch", arch, "--name", "fused", "-o", work / "exported", *chosen)
         (work / "exported").rename(prefix)
         shutil.copytree(REPOSITORY / "tools/cxx_example", source)
         options = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_INSTALL_PREFIX={prefix}", *gpu_options(arch)]
@@ -53,7 +56,7 @@ def installed(tmp_path_factory):
             shutil.rmtree(folder)
         return prefix.rename(work / "moved")
 
-    return lambda arch: made.get(arch) or made.setdefault(arch, install(arch))
+    return lambda arch, hsa=None: install(arch, hsa)
 
 
 @pytest.fixture(autouse=True)
@@ -89,11 +92,17 @@ def in_python(layout, given):
     return {"out": out.detach(), "lse": lse.detach(), "dq": q.grad, "dk": k.grad, "dv": v.grad}
 
 
-def test_its_results_are_pythons_bit_for_bit(installed, device):
-    program = installed(devices.named(device).arch) / "bin/attention_example"
-    printed = tensors_in(cxx.run(program, HEAD), device)
+def test_its_results_are_pythons_bit_for_bit(installed, device, pytestconfig):
+    arch = devices.named(device).arch
+    hsa = pytestconfig.getoption("--aiter-asm") if arch in catalogue.ARCHS else None
+    program = installed(arch, hsa) / "bin/attention_example"
+    printed = tensors_in(cxx.run(program, AITERS_HEAD if hsa else HEAD), device)
+    assert not hsa or cli.main(["build", "--arch", arch, "--aiter-asm", hsa]) == 0
     for layout in ("batch", "varlen"):
-        for name, expected in in_python(layout, printed).items():
+        with watching() as taken:
+            results = in_python(layout, printed)
+        assert not hsa or ("forward", "aiter") in taken
+        for name, expected in results.items():
             found = printed[f"{layout}.{name}"]
             assert expected.isfinite().all() and expected.unique().numel() > 100
             assert torch.equal(found.view(torch.uint8), expected.view(torch.uint8)), f"{layout}.{name}"

@@ -1,9 +1,8 @@
 // A training step of causal attention with RoPE, on a batch and on packed sequences.
 //
-//   attention_example [HEAD_SIZE] [--atomics]
+//   attention_example [HEAD_SIZE]
 //
-// It prints each input and result as a line: its name, its shape, and its bytes in hex. With --atomics the
-// backward need not be deterministic, which lets it use AITER's assembly.
+// It prints each input and result as a line: its name, its shape, and its bytes in hex.
 #include <cmath>
 
 #include "memory.h"
@@ -25,7 +24,7 @@ size_t bytes_of(const Tensor& tensor) {
 
 class Trainer {
  public:
-  Trainer(int64_t head_size, bool deterministic) : head_size_(head_size), deterministic_(deterministic) {}
+  explicit Trainer(int64_t head_size) : head_size_(head_size) {}
 
   // `tokens` is [batch, length], or [total] for the packed sequences that `offsets` delimits.
   void step(const std::string& name, const Shape& tokens, const Offsets& offsets) {
@@ -41,13 +40,13 @@ class Trainer {
     fused::attention_into(memory_.context(), out, lse, q_rotated, k_rotated, v, offsets, offsets, {}, {}, {},
                           /*bias=*/{}, /*alibi_slopes=*/{}, /*dropout_seed=*/{}, /*sink_ptr=*/{}, scale,
                           window_left, window_right, /*top_left=*/false, /*logits_soft_cap=*/0,
-                          /*dropout_p=*/0, deterministic_, /*num_splits=*/0);
+                          /*dropout_p=*/0, /*deterministic=*/true, /*num_splits=*/0);
 
     const Tensor dq_rotated = empty(q.shape), dk_rotated = empty(k.shape), dv = empty(v.shape);
     fused::attention_backward_into(memory_.context(), dq_rotated, dk_rotated, dv, /*dbias=*/{}, /*dsink=*/{},
                                    dout, /*dlse=*/{}, out, lse, q_rotated, k_rotated, v, offsets, offsets, {},
                                    {}, {}, {}, {}, {}, {}, scale, window_left, window_right, false, 0, 0,
-                                   deterministic_, 0);
+                                   /*deterministic=*/true, 0);
     const Tensor dq = rotate(dq_rotated, freqs, offsets, true), dk = rotate(dk_rotated, freqs, offsets, true);
 
     const std::pair<const char*, const Tensor&> all[] = {
@@ -118,7 +117,6 @@ class Trainer {
 
   Memory memory_;
   int64_t head_size_;
-  bool deterministic_;
   uint32_t seed_ = 1;
 };
 
@@ -126,9 +124,8 @@ class Trainer {
 
 int main(int count, char** arguments) try {
   const int64_t head_size = count > 1 ? std::atoi(arguments[1]) : 128;
-  const bool atomics = count > 2 && arguments[2] == std::string_view("--atomics");
-  if (head_size < 2 || count > 2 + atomics) throw std::runtime_error("takes [HEAD_SIZE] [--atomics]");
-  Trainer trainer(head_size, !atomics);
+  if (head_size < 2 || count > 2) throw std::runtime_error("its one argument is the size of a head");
+  Trainer trainer(head_size);
   trainer.step("batch", {kBatch, kLength}, {});
   const Tensor offsets = trainer.upload<int32_t>({0, 7, 7, 45, kBatch * kLength}, {5}, int32);
   trainer.print("varlen.offsets", offsets);
