@@ -1,7 +1,7 @@
 """What a call of an exported C++ library costs the host, beside a bare launch for each kernel that it starts.
 
---stand-in needs no GPU. It runs sm_90's host code on a driver that does nothing, which leaves the library's own
-work, and counts its instructions if valgrind is installed.
+--stand-in needs no GPU. It runs sm_90's host code on a driver that does nothing, which leaves the library's
+own work, and counts its instructions if valgrind is installed.
 """
 
 import argparse
@@ -78,9 +78,8 @@ def main() -> None:
         cases = {name: (int(kernels), float(time) / 1000) for name, kernels, time in map(str.split, printed)}
         counts = stand_in and shutil.which("valgrind")
         print(f"{arch}{' on a stand-in driver' * stand_in}\n")
-        print(
-            f"| Call | Kernels | Host, us | Over a bare launch, us a kernel |{' Instructions |' * bool(counts)}"
-        )
+        heading = "| Call | Kernels | Host, us | Over a bare launch, us a kernel |"
+        print(heading + " Instructions |" * bool(counts))
         print("|---" * (5 if counts else 4) + "|")
         for name, (kernels, time) in cases.items():
             counted = f" {instructions(command, name, environment):,.0f} |" if counts else ""

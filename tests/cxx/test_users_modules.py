@@ -99,6 +99,38 @@ def test_cxx_and_python_choose_and_refuse_alike(program, in_python):
         assert any(text in answer for answer in expected), text
 
 
+MACROS = """
+import pathlib, torch, jitops
+from jitops.loader.table import Size, Table, Value
+source = pathlib.Path(__file__).parent / "op.cpp"
+exported = [{"N": 1, "T": 0.5}, {"N": 2, "T": 1.5}, {"N": 2, "T": 0.5}]
+kernels = jitops.Module("macros", [source], variants={"N": int, "T": [0.5, 1.5]}, prebuild=exported)
+@jitops.op(Table({"N": Size("x", 0)}, [kernels]), export="both")
+def first_of_t(x: torch.Tensor, t: float = 0.0) -> float: ...
+@jitops.op(Table({"N": Size("x", 0), "T": Value("t")}, [kernels]), export="both")
+def by_value(x: torch.Tensor, t: float) -> float: ...
+@jitops.op(kernels, variant=lambda x, t: (1, 0.5), export="both")
+def by_caller(x: torch.Tensor, t: float = 0.0) -> float: ...
+"""
+
+
+def test_a_macro_comes_from_a_fact_from_the_caller_or_is_the_first_value(project, tmp_path):
+    export = "double both(jitops::Tensor, double) { return N * 10 + T; }\nJITOPS_EXPORT(both);"
+    project.write("op.cpp", f"#include <jitops/op.h>\n{export}")
+    cxx.export(project.write("ops.py", MACROS), "--arch=cpu", "-o", tmp_path)
+    main = """#include <macros_ops.h>
+    using namespace macros_ops;
+    int main() {
+      float values[2];
+      const Tensor x{values, jitops::cxx::float32, Device::cpu(), {2}};
+      std::printf("%g %g %g", first_of_t({}, x), by_value({}, x, 1.5), by_caller({}, 1, "0.5", x));
+    }"""
+    program = cxx.compile_program(
+        project.write("main.cpp", main), tmp_path / "main", tmp_path, ["macros_ops"]
+    )
+    assert cxx.run(program) == "20.5 21.5 10.5"
+
+
 def test_every_kind_of_argument_and_result_arrives(program):
     assert program("kinds") == [
         "97 216 -7 -7 1 -7 -7 12 0.75",
