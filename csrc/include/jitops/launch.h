@@ -14,6 +14,9 @@ struct Extent {
   Extent(int64_t x = 1, int64_t y = 1, int64_t z = 1) : x(x), y(y), z(z) {
     JITOPS_CHECK(((x | y | z) >> 31) == 0, "cannot launch an extent of ", x, " x ", y, " x ", z);
   }
+  template <class Dim3, class = decltype(Dim3::z)>
+  Extent(Dim3 sizes) : Extent(sizes.x, sizes.y, sizes.z) {}
+
   uint32_t x, y, z;
 };
 
@@ -115,6 +118,16 @@ void launch(void (*kernel)(Parameters...), const Launch& launch,
   cudaLaunchKernelExC(&config, function, pointers);
 #endif
 #endif
+}
+
+// The same for {grid, block, count * sizeof(float)}, which C++ would not narrow into a Launch.
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), std::initializer_list<Extent> parts,
+            typename detail::Exactly<Parameters>::type... arguments) {
+  JITOPS_CHECK(parts.size() <= 4, "a launch is {grid, block, shared_bytes, overlap}");
+  const auto part = [&](size_t i, int otherwise) { return i < parts.size() ? parts.begin()[i] : otherwise; };
+  const Launch whole{part(0, 1), part(1, 1), part(2, 0).x, part(3, 0).x != 0};
+  jitops::launch<Parameters...>(kernel, whole, arguments...);
 }
 #endif
 

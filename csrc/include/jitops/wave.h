@@ -17,7 +17,7 @@ JITOPS_DEVICE Type shuffle(Type value, int source) {
 #if defined(JITOPS_CUDA)
   return __shfl_sync(~0u, value, source);
 #elif defined(JITOPS_HIP)
-  return __shfl(value, source);
+  return __shfl(value, source, kWaveSize);
 #else
   return simt::read_lane(value, source);
 #endif
@@ -29,7 +29,7 @@ JITOPS_DEVICE Type shuffle_xor(Type value, int mask) {
 #if defined(JITOPS_CUDA)
   return __shfl_xor_sync(~0u, value, mask);
 #elif defined(JITOPS_HIP)
-  return __shfl_xor(value, mask);
+  return __shfl_xor(value, mask, kWaveSize);
 #else
   return simt::read_lane(value, simt::running.lane ^ mask);
 #endif

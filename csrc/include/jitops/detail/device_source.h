@@ -2,9 +2,9 @@
 #pragma once
 
 #if defined(JITOPS_CPU)
-#include <jitops/detail/simt.h>
+#include <jitops/cuda/cpu.h>
 #elif defined(JITOPS_HIP)
-#include <hip/hip_runtime.h>
+#include <jitops/cuda/hip.h>
 #endif
 
 // Lets the launcher ask the GPU runtime whether a launch failed.

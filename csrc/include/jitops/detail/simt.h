@@ -16,12 +16,23 @@
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
 #define __grid_constant__
+#if defined(JITOPS_OWN_CUDA_NAMES)
 #define __shared__ static thread_local
+#else
+// In a function this implies static, and unlike static it may follow extern.
+#define __shared__ thread_local
+#endif
 
 namespace jitops::simt {
 
 struct Index {
   unsigned x, y, z;
+
+  // To a dim3 or a uint3.
+  template <class Triple, class = decltype(Triple::z)>
+  operator Triple() const {
+    return {x, y, z};
+  }
 };
 
 struct Barrier {
@@ -34,21 +45,37 @@ struct Barrier {
   }
 };
 
+struct Offer;
+
 struct Wave {
   Barrier barrier;
   // Shuffles alternate between two sets, so that a lane that runs ahead overwrites nothing still unread.
   uint64_t slots[2][JITOPS_WAVE_SIZE];
+
+  // For the functions that take a mask of lanes, in <jitops/cuda/meeting.h>.
+  uint64_t alive, waiting;
+  Offer* offers[JITOPS_WAVE_SIZE];  // of those that wait
+  Barrier news;                     // its generation counts meetings and exits
 };
 
 struct Running {
-  Index thread, block, block_size, grid_size;
   int lane;
   Wave* wave;
   Barrier* block_barrier;
   void* dynamic_shared;
-  void (*suspend)(Barrier*);
+  void (*suspend)(Barrier*);  // with null, only gives the other threads a turn
+  const char* failure;
 };
-inline thread_local Running running;
+
+// With this model, one call finds all of the library's thread-locals.
+#define JITOPS_DETAIL_PER_THREAD inline thread_local __attribute__((tls_model("local-dynamic")))
+JITOPS_DETAIL_PER_THREAD Running running;
+
+// Ends the launch with a LaunchError. An exception could not leave the thread's own stack.
+[[noreturn]] inline void fail(const char* message) {
+  running.failure = message;
+  for (;;) running.suspend(nullptr);
+}
 
 inline void arrive_and_wait(Barrier* barrier) {
   ++barrier->arrived;
@@ -68,10 +95,8 @@ Type read_lane(Type value, int source) {
 
 }  // namespace jitops::simt
 
-#define threadIdx (::jitops::simt::running.thread)
-#define blockIdx (::jitops::simt::running.block)
-#define blockDim (::jitops::simt::running.block_size)
-#define gridDim (::jitops::simt::running.grid_size)
+// Not macros, since host code often has a blockDim of its own.
+JITOPS_DETAIL_PER_THREAD jitops::simt::Index threadIdx, blockIdx, blockDim, gridDim;
 
 inline void __syncthreads() { jitops::simt::arrive_and_wait(jitops::simt::running.block_barrier); }
 

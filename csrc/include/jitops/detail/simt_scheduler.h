@@ -3,6 +3,7 @@
 
 #include <jitops/check.h>
 #include <jitops/detail/simt.h>
+#include <jitops/detail/simt_sanitizer.h>
 #include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -21,40 +22,54 @@ class Scheduler {
     JITOPS_DETAIL_REQUIRE(JITOPS_LAUNCH_ERROR, launch.grid[1] <= 65535 && launch.grid[2] <= 65535,
                           "a grid is at most 65535 blocks in y and z");
     threads_ = int(threads);
-    mapped_bytes_ = threads_ * (kStackBytes + sizeof(Fiber)) + launch.shared_bytes;
+    mapped_bytes_ = threads_ * (kStackBytes + sizeof(Fiber)) + launch.shared_bytes + sanitizer::guard_bytes();
     void* mapped = mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
     JITOPS_DETAIL_REQUIRE(JITOPS_LAUNCH_ERROR, mapped != MAP_FAILED, "no memory for the threads' stacks");
     stacks_ = static_cast<char*>(mapped);
     fibers_ = reinterpret_cast<Fiber*>(stacks_ + threads_ * kStackBytes);
+    sanitizer::raise_guard(dynamic_shared() + launch.shared_bytes);
   }
   Scheduler(const Scheduler&) = delete;
-  ~Scheduler() { munmap(stacks_, mapped_bytes_); }
+  ~Scheduler() {
+    sanitizer::lower_guard(dynamic_shared() + launch_.shared_bytes);
+    for (int i = 0; i < threads_; ++i) sanitizer::discard(fibers_[i].context.stack);
+    munmap(stacks_, mapped_bytes_);
+    fflush(stdout);  // what the kernel printed
+  }
 
   void run_grid() {
     active() = this;
-    running.block_size = {launch_.block[0], launch_.block[1], launch_.block[2]};
-    running.grid_size = {launch_.grid[0], launch_.grid[1], launch_.grid[2]};
+    blockDim = {launch_.block[0], launch_.block[1], launch_.block[2]};
+    gridDim = {launch_.grid[0], launch_.grid[1], launch_.grid[2]};
     running.block_barrier = &block_barrier_;
-    running.dynamic_shared = fibers_ + threads_;
+    running.dynamic_shared = dynamic_shared();
+    running.failure = nullptr;
     running.suspend = suspend;
     for (int i = 0; i < threads_; ++i) start_fiber(i);
     for (unsigned z = 0; z < launch_.grid[2]; ++z)
       for (unsigned y = 0; y < launch_.grid[1]; ++y)
-        for (unsigned x = 0; x < launch_.grid[0]; ++x) running.block = {x, y, z}, run_block();
+        for (unsigned x = 0; x < launch_.grid[0]; ++x) blockIdx = {x, y, z}, run_block();
   }
 
  private:
   // An odd number of cache lines apart, or the tops of all stacks would compete for one cache set.
   static constexpr size_t kStackBytes = 256 * 1024 + 5 * 64;
 
+  struct Context {
+    jmp_buf registers;
+    sanitizer::Stack stack;
+  };
+
   struct alignas(64) Fiber {
     Barrier* awaited;
     unsigned awaited_generation;
     bool exited;
     Index thread;
-    jmp_buf context;
+    Context context;
   };
+
+  char* dynamic_shared() const { return reinterpret_cast<char*>(fibers_ + threads_); }
 
   static Scheduler*& active() {
     static thread_local Scheduler* scheduler;
@@ -62,8 +77,12 @@ class Scheduler {
   }
 
   // swapcontext makes a system call, so it only starts a fiber; _longjmp does all later switches.
-  __attribute__((noinline)) static void switch_context(jmp_buf from, jmp_buf to) {
-    if (!_setjmp(from)) _longjmp(to, 1);
+  __attribute__((noinline)) static void switch_context(Context& from, Context& to) {
+    if (!_setjmp(from.registers)) {
+      sanitizer::leave(from.stack, to.stack);
+      _longjmp(to.registers, 1);
+    }
+    sanitizer::arrive(from.stack);
   }
 
   static void suspend(Barrier* barrier) {
@@ -77,10 +96,12 @@ class Scheduler {
 
   static void fiber_main() {
     Scheduler* self = active();
+    sanitizer::arrive(self->current_->context.stack, &self->context_.stack);
     for (;;) {
       suspend(nullptr);
       self->body_(self->closure_);
       self->current_->exited = true;
+      running.wave->alive &= ~(uint64_t(1) << running.lane), ++running.wave->news.generation;
       leave(&running.wave->barrier);
       leave(&self->block_barrier_);
     }
@@ -96,21 +117,29 @@ class Scheduler {
     start.uc_stack.ss_size = kStackBytes;
     start.uc_link = nullptr;
     makecontext(&start, fiber_main, 0);
-    if (!_setjmp(context_)) setcontext(&start);
+    current_->context.stack = {start.uc_stack.ss_sp, kStackBytes};
+    if (!_setjmp(context_.registers)) {
+      sanitizer::leave(context_.stack, current_->context.stack);
+      setcontext(&start);
+    }
+    sanitizer::arrive(context_.stack);
   }
 
   void run_block() {
     block_barrier_ = {threads_, 0, 0};
     for (int first = 0; first < threads_; first += JITOPS_WAVE_SIZE) {
       int lanes = threads_ - first < JITOPS_WAVE_SIZE ? threads_ - first : JITOPS_WAVE_SIZE;
-      waves_[first / JITOPS_WAVE_SIZE].barrier = {lanes, 0, 0};
+      Wave& wave = waves_[first / JITOPS_WAVE_SIZE];
+      wave.barrier = {lanes, 0, 0}, wave.news = {};
+      wave.alive = ~uint64_t(0) >> (64 - lanes), wave.waiting = 0;
     }
     for (int i = 0; i < threads_; ++i) fibers_[i].exited = false;
     while (block_barrier_.expected) {
       bool progressed = false;
       for (int i = 0; i < threads_; ++i) progressed |= resume_if_ready(i);
-      JITOPS_DETAIL_REQUIRE(JITOPS_LAUNCH_ERROR, progressed,
-                            "deadlock: the threads of a block wait at different barriers or shuffles");
+      if (!progressed)
+        running.failure = "deadlock: the threads of a block wait at different barriers or shuffles";
+      JITOPS_DETAIL_REQUIRE(JITOPS_LAUNCH_ERROR, !running.failure, running.failure);
     }
   }
 
@@ -119,7 +148,7 @@ class Scheduler {
     if (fiber->exited || (fiber->awaited && fiber->awaited->generation == fiber->awaited_generation))
       return false;
     current_ = fiber;
-    running.thread = fiber->thread;
+    threadIdx = fiber->thread;
     running.lane = index % JITOPS_WAVE_SIZE;
     running.wave = &waves_[index / JITOPS_WAVE_SIZE];
     switch_context(context_, fiber->context);
@@ -134,7 +163,7 @@ class Scheduler {
   char* stacks_;
   Fiber* fibers_;
   Fiber* current_;
-  jmp_buf context_;
+  Context context_;
   Barrier block_barrier_;
   Wave waves_[kMaxThreads / JITOPS_WAVE_SIZE];
 };
