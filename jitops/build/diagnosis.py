@@ -8,7 +8,7 @@ import shutil
 
 from jitops.base import limits
 from jitops.base.errors import BuildError, Error, ToolchainError
-from jitops.build import inputs, layout, ninja, sharing, toolchains, tracing
+from jitops.build import inputs, layout, ninja, portability, sharing, toolchains, tracing
 from jitops.build.recipe import Recipe
 from jitops.build.workspace import Workspace
 
@@ -92,10 +92,7 @@ def explain(workspace: Workspace, raw_log: str, cache: str) -> Error:
         for line in lines[first : first + _SHOWN_LINES]
         if not line.startswith((ninja.EXIT_STATUS, "ninja: b"))
     ]
-    if recipe.backend == "cpu" and any("<<<" in line for line in shown):
-        shown.append(
-            "The cpu archs have no <<<...>>>: jitops::launch, in <jitops/gpu.h>, works on every arch."
-        )
+    shown += portability.advice(recipe.backend, log) if shown else []
     too_old = (f"{shortfall}." for shortfall in toolchain.shortfalls())
     return BuildError("\n".join([f"cannot build {recipe}:", *(shown or lines), *too_old]) + see_log)
 

@@ -11,6 +11,7 @@ import jitops
 from support import CALL, SLOW_GPU_ARCHS, SOURCE, Project, on, with_mounts
 
 EVERY_BACKEND = ["cpu", *SLOW_GPU_ARCHS]
+SLOW_HIP = [pytest.mark.slow, pytest.mark.toolchain("hip")]
 AWKWARD = "a b $HOME $(touch hacked) `touch hacked` 'c' \"d\" e:f,g;h #é\\"
 
 
@@ -38,6 +39,56 @@ def test_a_launch_in_chevrons_on_the_cpu_points_to_the_portable_one(project):
     )
     with pytest.raises(jitops.BuildError, match="jitops::launch"):
         jitops.Module("chevrons", [source]).build("cpu")
+
+
+# CUDA that does not work elsewhere, and what the one line about it must say.
+UNPORTABLE = {
+    "ptx": ('__global__ void f() { asm volatile("bar.sync 0;"); }', "Inline PTX.*JITOPS_CUDA"),
+    "operands": ('__global__ void f(float* x) { asm("ex2.approx.f32 %0, %0;" : "+f"(*x)); }', "Inline PTX"),
+    "groups": ("#include <cooperative_groups.h>", "cooperative groups.*__syncthreads"),
+    "cub": ("#include <cub/block/block_reduce.cuh>", "CUB.*jitops::block_reduce"),
+    "wmma": ("#include <mma.h>", "wmma.*jitops/tiles.h"),
+    "fp8": ("#include <cuda_fp8.h>", "jitops::float8_e4m3fn"),
+    "malloc": ("void f(void* p) { cudaMalloc(&p, 4), cudaFree(p); }", "no cudaMalloc.*jitops::workspace"),
+    "error": ("cudaError_t error;", "no cudaError_t.*LaunchError"),
+    "rare": ("__global__ void f(float* x) { *x = __fadd_rz(*x, 1); }", "no __fadd_rz.*JITOPS_CUDA"),
+    "old": ("__global__ void f(int* x) { *x = __shfl_down(*x, 1); }", "Write __shfl_down_sync"),
+    "half": ("__global__ void f(half* x) {}", "include <cuda_fp16.h>"),
+}
+
+
+def advice_for(source, arch):
+    with pytest.raises(jitops.BuildError) as raised:
+        jitops.load_inline("unportable", source).build(arch)
+    return [line for line in str(raised.value).splitlines()[1:-1] if re.match(r"[A-Z][\w']* .*\.$", line)]
+
+
+@pytest.mark.parametrize(
+    ("arch", "case"),
+    [*(("cpu", case) for case in UNPORTABLE), pytest.param("gfx950", "operands", marks=SLOW_HIP)],
+)
+def test_what_only_cuda_has_gets_one_line_with_the_portable_form(project, arch, case):
+    source, expected = UNPORTABLE[case]
+    [line] = advice_for(source, arch)
+    assert re.search(expected, line)
+
+
+def test_such_words_in_another_error_get_no_advice(project):
+    assert not advice_for("int x = absent;  // as cudaMalloc and asm in <cub/cub.cuh>", "cpu")
+
+
+@pytest.mark.parametrize("arch", ["cpu_wave64", pytest.param("gfx950", marks=SLOW_HIP)])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for (int i = warpSize / 2; i; i /= 2) *x += __shfl_down_sync(0xffffffff, *x, i);",
+        "unsigned active = __activemask(); *x = __popc(active);",
+    ],
+    ids=["warpSize", "activemask"],
+)
+def test_32_bit_masks_that_meet_64_lanes_are_refused(project, arch, body):
+    [line] = advice_for(f"__global__ void f(int* x) {{ {body} }}", arch)
+    assert "#include <cuda_runtime.h>" in line
 
 
 def test_link_errors_and_missing_headers_are_named(project):
