@@ -13,6 +13,7 @@ from jitops.build.entry import Entry
 from jitops.build.inputs import PROCESSOR, File, Inputs
 from jitops.build.locks import BuildLock
 from jitops.build.recipe import Recipe
+from jitops.build.remedy import Remedy
 from jitops.build.scratch import Scratch
 from jitops.build.survey import Changed, Survey, Untraced
 from jitops.build.toolchains import Toolchain
@@ -38,6 +39,7 @@ class Target:
         self.recipe = recipe
         self.outcome: Entry | Error | None = None
         self.attempts = 0  # 0 for a hit
+        self.remedy = Remedy()
         self.files_after_last_attempt: dict[str, File | None] = {}
 
     def result(self) -> Entry:
@@ -170,14 +172,17 @@ class _Builder:
                     follows_another=index > 0,
                 )
                 staged.append((target, workspace))
+        for target, workspace in staged:
+            target.remedy.apply(workspace)
         for outcome in ninja.run(scratch, [space for _, space in staged]) if staged else ():
             target, workspace = staged[outcome.workspace]
             if settings.verbose():
                 messages.say(f"{target.recipe}:\n{outcome.log.rstrip()}")
             with self._failures_of(target):
-                if not outcome.succeeded:
-                    raise diagnosis.explain(workspace, outcome.log, self.cache)
-                self._publish(target, workspace)
+                if outcome.succeeded:
+                    self._publish(target, workspace)
+                elif not target.remedy.learn(workspace, outcome.log):
+                    raise diagnosis.explain(workspace, target.remedy.collision_log or outcome.log, self.cache)
             target.lock.release()
 
     def _publish(self, target: Target, workspace: Workspace) -> None:

@@ -8,6 +8,18 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+// The compiler takes each `extern __shared__` array for a variable of another file. If the linker finds none,
+// the library is built again with this macro, and with all of their names pointed here.
+#if defined(JITOPS_EXTERN_SHARED)
+extern "C" {
+// Visible, since GNU ld mislinks an alias of a hidden thread-local. Not inline, or libraries would share it.
+thread_local char jitops_extern_shared[256 * 1024]
+    __attribute__((weak, visibility("default"), aligned(1024)));
+// gcc may call an initialiser before it uses such a variable.
+inline __attribute__((used)) void jitops_no_initialiser() {}
+}
+#endif
+
 namespace jitops::simt {
 
 class Scheduler {
@@ -21,6 +33,10 @@ class Scheduler {
                           " threads is not within 1 to ", kMaxThreads);
     JITOPS_DETAIL_REQUIRE(JITOPS_LAUNCH_ERROR, launch.grid[1] <= 65535 && launch.grid[2] <= 65535,
                           "a grid is at most 65535 blocks in y and z");
+#if defined(JITOPS_EXTERN_SHARED)
+    JITOPS_DETAIL_REQUIRE(JITOPS_LAUNCH_ERROR, launch.shared_bytes <= kMaxExternShared, launch.shared_bytes,
+                          " bytes of dynamic shared memory are more than the limit of ", kMaxExternShared);
+#endif
     threads_ = int(threads);
     mapped_bytes_ = threads_ * (kStackBytes + sizeof(Fiber)) + launch.shared_bytes + sanitizer::guard_bytes();
     void* mapped = mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE,
@@ -55,6 +71,7 @@ class Scheduler {
  private:
   // An odd number of cache lines apart, or the tops of all stacks would compete for one cache set.
   static constexpr size_t kStackBytes = 256 * 1024 + 5 * 64;
+  static constexpr uint32_t kMaxExternShared = 227 * 1024;  // as on an H100, and with room for a guard
 
   struct Context {
     jmp_buf registers;
@@ -69,7 +86,13 @@ class Scheduler {
     Context context;
   };
 
-  char* dynamic_shared() const { return reinterpret_cast<char*>(fibers_ + threads_); }
+  char* dynamic_shared() const {
+#if defined(JITOPS_EXTERN_SHARED)
+    return jitops_extern_shared;
+#else
+    return reinterpret_cast<char*>(fibers_ + threads_);
+#endif
+  }
 
   static Scheduler*& active() {
     static thread_local Scheduler* scheduler;
