@@ -8,7 +8,7 @@ import shutil
 
 from jitops.base import limits
 from jitops.base.errors import BuildError, Error, ToolchainError
-from jitops.build import inputs, layout, ninja, portability, sharing, toolchains, tracing
+from jitops.build import inputs, layout, ninja, nvrtc, portability, sharing, toolchains, tracing
 from jitops.build.recipe import Recipe
 from jitops.build.workspace import Workspace
 
@@ -20,7 +20,11 @@ _OUT_OF_MEMORY = re.compile(
     rf"{ninja.EXIT_STATUS} 137$|\bKilled\b|signal 9\b|out of memory|memory exhausted|Cannot allocate memory",
     re.MULTILINE,
 )
-_UNKNOWN_ARCH = re.compile(r"Unsupported gpu architecture|unsupported HIP gpu architecture|invalid target ID")
+_UNKNOWN_ARCH = re.compile(
+    r"Unsupported gpu architecture|unsupported HIP gpu architecture|invalid target ID"
+    r"|invalid value for --gpu-architecture"
+)
+_BEYOND_NVRTC = re.compile(r"cannot open source file|\b(undefined reference|error).*\bcu(da)?[A-Z]|crt/host_")
 _HOST_TOO_NEW = re.compile(r"#error -- unsupported (GNU|clang) version![^!]*")
 _TOO_DEEP = re.compile(r"^(.*): (?:fatal )?error: #include nested (?:too deeply|depth)", re.MULTILINE)
 # Linkers do not call their errors so.
@@ -71,7 +75,8 @@ def explain(workspace: Workspace, raw_log: str, cache: str) -> Error:
     if _UNKNOWN_ARCH.search(reported):
         known = ""
         if toolchain.backend == "cuda":
-            known = ": " + ", ".join(toolchains.run_all((*toolchain.compiler, "--list-gpu-code"))[0].split())
+            program = nvrtc.program(toolchain.nvrtc) if toolchain.nvrtc else toolchain.compiler
+            known = ": " + ", ".join(toolchains.run_all((*program, "--list-gpu-code"))[0].split())
         return ToolchainError(
             f"cannot build {recipe}: {toolchain.identity['compiler']} does not know {recipe.arch}. Point "
             f"{'CUDA_HOME' if toolchain.backend == 'cuda' else 'ROCM_PATH'} at a toolkit that does, or pass "
@@ -93,6 +98,11 @@ def explain(workspace: Workspace, raw_log: str, cache: str) -> Error:
         if not line.startswith((ninja.EXIT_STATUS, "ninja: b"))
     ]
     shown += portability.advice(recipe.backend, log) if shown else []
+    if toolchain.nvrtc and _BEYOND_NVRTC.search(log):
+        cure = "Unset JITOPS_NVRTC" if toolchains.has_nvcc() else nvrtc.HOW_TO_GET_NVCC
+        shown.append(
+            f"This was built without nvcc, so kernels have no C++ library and hosts no CUDA runtime. {cure}."
+        )
     too_old = (f"{shortfall}." for shortfall in toolchain.shortfalls())
     return BuildError("\n".join([f"cannot build {recipe}:", *(shown or lines), *too_old]) + see_log)
 

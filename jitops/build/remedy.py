@@ -9,7 +9,7 @@ import re
 import struct
 from collections.abc import Iterator
 
-from jitops.build import flags, portability
+from jitops.build import flags, messages, portability
 from jitops.build.recipe import SOURCE_SUFFIXES
 from jitops.build.workspace import Workspace
 
@@ -41,7 +41,10 @@ class Remedy:
         if aliases.keys() - self._aliases.keys():
             self._aliases |= aliases
             return True
-        if _COLLISION.search(log) and portability.LOST_LANES not in log:
+        if portability.LOST_LANES in log:  # which HIP allows, and so did jitops 0.1
+            advice = " ".join(portability.advice(backend, log))
+            messages.say(f"warning: {workspace.inputs.recipe} cuts a mask of 64 lanes to 32 bits. {advice}")
+        if _COLLISION.search(log) or portability.LOST_LANES in log:
             self.collision_log = log
         return bool(self.collision_log)
 

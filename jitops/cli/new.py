@@ -62,6 +62,7 @@ def _editor_command(source: Path) -> dict[str, object]:
         *(toolchain.compiler if toolchain else ["c++"]),
         *flags.for_source(arch, device_language=True),
         *(commands.system_flags(toolchain, device_language=True) if toolchain else []),
+        *([] if archs.backend_of(arch) == "cuda" else [f"-isystem{paths.INCLUDE}/jitops/cuda/headers"]),
         *(f"-I{paths.INCLUDE}", "-include", f"{paths.INCLUDE}/{DEVICE_PRELUDE}", "-c", source.name),
     ]
     return {"directory": str(source.parent), "file": source.name, "arguments": command}

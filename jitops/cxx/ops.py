@@ -1,6 +1,5 @@
 """The ops that this process has declared, whose stubs and tables the C++ functions follow."""
 
-import gc
 import os
 import pkgutil
 import sys
@@ -41,11 +40,10 @@ def declared(recipes: Iterable[Recipe]) -> list[Op]:
     _declare_shipped(recipes)
     if "jitops.pytorch.op" not in sys.modules:
         return []
-    from jitops.pytorch.choosing import ByFunction, ByTable
+    from jitops.pytorch.choosing import ByFunction, ByTable, of_every_op
 
     found = []
-    # Nothing lists the ops, since only an export needs that. torch keeps each alive.
-    for exports in [each for each in gc.get_objects() if issubclass(type(each), ByTable | ByFunction)]:
+    for exports in (each for each in of_every_op() if isinstance(each, ByTable | ByFunction)):
         signature = exports.signature
         entry = getattr(sys.modules.get(signature.module), signature.name, None)
         overload = getattr(entry, "overload", None)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -16,6 +17,13 @@ from jitops.pytorch.stubs import StubSignature
 Function = Callable[..., Any]
 
 
+_alive: "WeakValueDictionary[int, Exports]" = WeakValueDictionary()
+
+
+def of_every_op() -> "list[Exports]":
+    return list(_alive.values())
+
+
 class Exports(dict[object, Function]):
     """By the value of `key_source`, which is an expression of the stub's parameters."""
 
@@ -23,6 +31,7 @@ class Exports(dict[object, Function]):
     chooser: Function | None = None  # what that expression knows as __chooser
 
     def __init__(self, name: str, signature: StubSignature, fallback: Function | None) -> None:
+        _alive[id(self)] = self
         self.name, self.signature = name, signature
         self.fallback = torch.no_grad()(fallback) if fallback else None
 

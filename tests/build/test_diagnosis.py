@@ -82,7 +82,7 @@ def test_such_words_in_another_error_get_no_advice(project):
     "body",
     [
         "for (int i = warpSize / 2; i; i /= 2) *x += __shfl_down_sync(0xffffffff, *x, i);",
-        "unsigned active = __activemask(); *x = __popc(active);",
+        "unsigned active = __activemask(); *x = __shfl_sync(active, *x, 0);",
     ],
     ids=["warpSize", "activemask"],
 )

@@ -113,6 +113,15 @@ def test_a_kernel_may_include_what_kernels_usually_do(project, two_files):
 
 
 @needs_nvrtc
+def test_what_nvrtc_lacks_is_explained(project, two_files):
+    with pytest.raises(jitops.ToolchainError, match=r"NVRTC [\d.]+ does not know sm_990.* sm_90"):
+        two_files().build("sm_990")
+    project.write("fill.cu", "#include <type_traits>")
+    with pytest.raises(jitops.BuildError, match=r"(?s)type_traits.*no C\+\+ library.*`pip install"):
+        two_files().build("sm_90")
+
+
+@needs_nvrtc
 def test_an_error_names_the_users_file_and_line(project, two_files):
     path = project.write("fill.cu", "\ufeff// \u00e9\r\n__global__ void fill() { undeclared(); }")
     with pytest.raises(jitops.BuildError, match=f'sm_90:\n{path}:2: error: identifier "undeclared"'):

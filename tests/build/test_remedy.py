@@ -92,3 +92,11 @@ def test_a_source_for_hip_keeps_its_own_32_bit_shuffle(project):
     __device__ T __shfl_xor_sync(unsigned, T value, int bits) { return __shfl_xor(value, bits); }
     __global__ void own_kernel(int* x) { *x = __shfl_xor_sync(~0u, *x, warpSize / 2); }"""
     assert b"own_kernel" in jitops.load_inline("own", source).build("gfx950").read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.toolchain("hip")
+def test_a_source_for_hip_that_keeps_half_a_mask_builds_with_a_warning(project, capfd):
+    source = "__global__ void low_kernel(unsigned* x) { *x = __activemask(); }"
+    assert b"low_kernel" in jitops.load_inline("low", source).build("gfx950").read_bytes()
+    assert "cuts a mask of 64 lanes to 32 bits. A wave has 64 lanes" in capfd.readouterr().err
