@@ -81,6 +81,12 @@ void launch(jitops::Kernel<Params>* kernels, const Operands& operands, int kind,
   });
 }
 
+void check_result(const char* name, Tensor result, Tensor like) {
+  JITOPS_CHECK(result.shape() == like.shape(), name, " must have shape ", like.shape(), ", not ",
+               result.shape());
+  rows::check_writable(name, result);
+}
+
 void forward(Tensor out, const Operands& operands, int kind, float limit) {
   launch(forward_kernels, operands, kind, limit, {out},
          [](const Inputs& inputs, const Slab& slab) { return ForwardParams{inputs, slab.view<Result>(2)}; });
@@ -88,9 +94,7 @@ void forward(Tensor out, const Operands& operands, int kind, float limit) {
 
 void act_and_mul(Tensor out, Tensor input, int kind, float limit) {
   const Operands halves("input", input, {});
-  JITOPS_CHECK(out.shape() == halves.gate().shape(), "out must have shape ", halves.gate().shape(), ", not ",
-               out.shape());
-  rows::check_writable("out", out);
+  check_result("out", out, halves.gate());
   if (!rows::same_elements(out, halves.gate()) && !rows::same_elements(out, halves.up())) {
     for (Tensor read : {input, halves.gate(), halves.up()})
       rows::check_apart("out", out, "part of input", read);
@@ -108,14 +112,18 @@ void gelu_tanh_and_mul(MutTensor out, Tensor input) { act_and_mul(out, input, kG
 JITOPS_EXPORT(gelu_tanh_and_mul);
 
 void gated(MutTensor out, Tensor gate, Optional<Tensor> up, int kind, float limit) {
-  forward(out, Operands("gate", gate, up), kind, limit);
+  const Operands operands("gate", gate, up);
+  check_result("the result", out, operands.gate());
+  forward(out, operands, kind, limit);
 }
 JITOPS_EXPORT(gated);
 
 void gated_backward(MutTensor grad_gate, MutTensor grad_up, Tensor grad_out, Tensor gate, Optional<Tensor> up,
                     int kind, float limit) {
-  const Operands operands("gate", gate, up),
-      gradients("gate", grad_gate, up ? Optional<Tensor>(grad_up) : up);
+  const Operands operands("gate", gate, up);
+  check_result("gate's gradient", grad_gate, gate);
+  if (up) check_result("up's gradient", grad_up, gate);
+  const Operands gradients("gate", grad_gate, up ? Optional<Tensor>(grad_up) : up);
   JITOPS_CHECK(grad_out.shape() == operands.gate().shape(), "grad_out must have shape ",
                operands.gate().shape(), ", not ", grad_out.shape());
   rows::check_dtype<Element>("grad_out", grad_out);

@@ -62,6 +62,7 @@ void rms_norm_backward(MutTensor grad_input, MutTensor grad_weight, MutTensor, T
   rmsnorm::check_inputs(input, weight, epsilon, model_sensitive);
   rows::check_shape("grad_out", grad_out, input);
   rows::check_shape("grad_input", grad_input, input);
+  rows::check_writable("grad_input", grad_input);
   const int64_t row_count = input.size(0), width = input.size(1),
                 padded_width = rows::ceil_div(width, kSummedWidth) * kSummedWidth;
   JITOPS_CHECK(grad_weight.numel() == width && grad_weight.is_contiguous(),
