@@ -37,6 +37,10 @@ class Symbol(NamedTuple):
         return self.section != 0
 
     @property
+    def place(self) -> tuple[int, int]:
+        return self.section, self.value
+
+    @property
     def is_global(self) -> bool:
         return self.info >> 4 != 0
 
@@ -52,7 +56,8 @@ class Elf:
         self._sections_at, count = struct.unpack_from("<Q12xH", image, 40)
         # Where there are too many for the header, the first section holds their count.
         self._sections = [self._section(index) for index in range(count or self._section(0).size)]
-        self._table = next(section for section in self._sections if section.type == _SYMBOL_TABLE)
+        # A stripped file has none, and its first section is empty.
+        self._table = next((each for each in self._sections if each.type == _SYMBOL_TABLE), self._sections[0])
         self._names = self._bytes_of(self._sections[self._table.link])
         self.symbols = [
             Symbol(self._names[at : self._names.index(0, at)].decode("latin-1"), *fields)
@@ -88,13 +93,17 @@ class Elf:
         return bytes(image + names)
 
 
-def rename_apart(paths: Sequence[Path], suffix: str, but: Collection[str] = ()) -> dict[str, str]:
+def rename_apart(
+    paths: Sequence[Path], suffix: str, but: Collection[str] = (), aliases: Mapping[str, str] = {}
+) -> dict[str, str]:
     """Keeps what these objects define among themselves, and returns the new names.
 
+    `aliases` points names that they use at symbols that they define.
     Debuggers read a suffix that starts with a dot as the mark of a function's clone.
     """
     objects = {path: Elf(path.read_bytes()) for path in paths}
     names = {name: name + suffix for each in objects.values() for name in each.own_names() if name not in but}
+    names |= {alias: names[target] for alias, target in aliases.items()}
     for path, each in objects.items():
         path.write_bytes(each.renamed(names))
     return names

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jitops.base import settings
 from jitops.base.errors import Error
+from jitops.build import messages
 from jitops.build.recipe import Recipe
 from jitops.cxx import contents, functions, header, linking, ops, parts, probing, spelling
 from jitops.cxx import output as placing
@@ -35,7 +36,7 @@ def export(
         placing.place(folder, dict(zip(files, _make(list(dict.fromkeys(recipes)), name, jobs), strict=True)))
     except OSError as error:
         raise Error(f"cannot export to {folder}: {error}") from None
-    print(f"wrote {', '.join(files)} in {folder}")
+    print(f"Wrote {', '.join(files)} in {folder}")
 
 
 def _make(recipes: list[Recipe], name: str, jobs: int | None) -> list[bytes]:
@@ -46,5 +47,11 @@ def _make(recipes: list[Recipe], name: str, jobs: int | None) -> list[bytes]:
         source = contents.source(name, placing.MARK, built, planned)
         public = [function.symbol(name) for function in planned]
         library = linking.link_library(built, work, f"lib{name}.so", source, public).read_bytes()
+    for_hip = [part for part in built if part.recipe.backend == "hip"]
+    if len(for_hip) < len(built) and any(map(linking.calls_gpu_runtime, for_hip)):
+        messages.say(
+            f"warning: lib{name}.so will load only where HIP's runtime is installed, whichever arch it runs. "
+            "Export AMD's archs apart, or move the kernels from `sources` to `code_objects`."
+        )
     texts = (header.text(name, placing.MARK, planned), header.cmake_package(name, placing.MARK))
     return [library, *(text.encode() for text in texts)]

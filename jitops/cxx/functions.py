@@ -40,8 +40,9 @@ class Function(NamedTuple):
     choosing_count: int = 0  # of its first parameters, which only choose the variant
 
     def symbol(self, library: str) -> str:
-        """A program that was compiled for other parameters then fails to link, and so cannot crash."""
-        digest = hashlib.sha256(ascii((self.signature, self.parameters)).encode()).hexdigest()[:8]
+        """It covers all that the header compiles into a program, so another export's header fails to link."""
+        declared = self.signature, self.parameters, sorted(self.defaults.items())
+        digest = hashlib.sha256(ascii(declared).encode()).hexdigest()[:8]
         return f"{library}_{self.name}_v1_{digest}"
 
 

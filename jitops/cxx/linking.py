@@ -67,11 +67,15 @@ def _objects(parts: Sequence[Part], folder: Path) -> str:
     return "@objects.txt"
 
 
+def calls_gpu_runtime(part: Part) -> bool:
+    return any(map(_OF_GPU_RUNTIME.fullmatch, part.undefined))
+
+
 def _libraries(parts: Sequence[Part], *, with_gpu_runtimes: bool) -> list[str]:
     """The modules' link flags, and the GPU runtimes that their sources call. Shipped modules call none."""
     lists = [part.recipe.link_flags for part in parts]
     for part in parts if with_gpu_runtimes else ():
-        if any(map(_OF_GPU_RUNTIME.fullmatch, part.undefined)):
+        if calls_gpu_runtime(part):
             command = commands.link_command(Inputs(part.recipe), part.toolchain, [], "")
             lists.append(tuple(command[len(part.toolchain.host) : command.index("-o")]))
     flags = [flag for flags in dict.fromkeys(lists) for flag in flags]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jitops import families
 from jitops.base import paths
 from jitops.build.recipe import Recipe
+from jitops.loader import variants
 from jitops.loader.library import Stub
 from jitops.loader.table import Fact, Row
 
@@ -53,7 +54,9 @@ def declared(recipes: Iterable[Recipe]) -> list[Op]:
         if isinstance(exports, ByTable):
             facts, rows = exports.table.facts, _rows_anywhere(exports.table._rows)
         else:
-            facts, rows = None if exports.chooser else {}, [Row(exports.module)]
+            # Several variants and no chooser: tuning chooses.
+            is_fixed = not exports.chooser and variants.count(exports.module._variants) == 1
+            facts, rows = {} if is_fixed else None, [Row(exports.module)]
         description = (entry.__doc__ or "") if overload else ""
         found.append(
             Op(name, exports.name, signature.expectation(), signature.defaults, description, facts, rows)

@@ -23,7 +23,10 @@ def check(folder: Path, names: Iterable[str]) -> None:
 
 
 def place(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Writes all beside their places, and only then renames each. A process keeps the library that it has."""
+    """Writes all beside their places, and only then renames each. A process keeps the library that it has.
+
+    A kill among the renames may leave an earlier header, which Function.symbol makes harmless.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     staged = {folder / name: (folder / name).with_name(f".{Path(name).name}.jitops-export") for name in files}
     descriptor = os.open(folder, os.O_RDONLY)

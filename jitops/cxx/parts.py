@@ -17,6 +17,7 @@ from jitops.build.toolchains import Toolchain
 from jitops.cxx import elf
 
 _ENTRY_POINTS = ("jitops_library", "jitops_names", "jitops_take_error")
+_ALIASED = ("jitops_extern_shared", "jitops_no_initialiser")  # see jitops/build/remedy.py
 
 
 class Part(NamedTuple):
@@ -36,9 +37,10 @@ def _linked_objects(recipe: Recipe) -> list[str]:
 
 
 def _carrier(recipe: Recipe) -> Recipe:
-    """It is never loaded. The module's own link flags, which might strip it, wait for the final link."""
+    """It is never loaded. But it is linked as Python's is, since a link that fails may have a remedy."""
     as_data = ["-Wl,--format=binary", *(f"-Wl,{name}" for name in _linked_objects(recipe))]
-    link_flags = (*as_data, "-Wl,--format=default,-z,noexecstack,--unresolved-symbols=ignore-all")
+    # The last option to strip wins, and this one keeps the symbols.
+    link_flags = (*recipe.link_flags, *as_data, "-Wl,--format=default,-z,noexecstack,--strip-debug")
     # Link-time optimisation would leave the symbols in the compiler's own format.
     flags = tuple(flag for flag in recipe.flags if "-flto" not in flag)
     return recipe._replace(flags=flags, link_flags=link_flags, prebuilt=None)
@@ -63,7 +65,9 @@ def _unpack(number: int, recipe: Recipe, target: builder.Target, folder: Path) -
     carrier = _parsed(Path(target.result().library).read_bytes(), recipe)
     # A hit needs no compiler, but the final link does.
     toolchain = target.toolchain if hasattr(target, "toolchain") else toolchains.find(recipe.backend)
-    carried = {symbol.name: symbol for symbol in carrier.symbols}
+    carried = {symbol.name: symbol for symbol in carrier.symbols if symbol.is_defined}
+    if "_binary_u0_o_start" not in carried:
+        raise BuildError(f"cannot export {recipe}: its link_flags remove symbols that the export needs")
     objects, every = [], []
     for name in _linked_objects(recipe):
         start, end = (carried[f"_binary_{name.replace('.', '_')}_{edge}"] for edge in ("start", "end"))
@@ -71,8 +75,15 @@ def _unpack(number: int, recipe: Recipe, target: builder.Target, folder: Path) -
         every += _parsed(image, recipe).symbols
         objects.append(f"p{number}-{name}")
         (folder / objects[-1]).write_bytes(image)
+    missing = {symbol.name for symbol in every if not symbol.is_defined}
+    aliases = {
+        name: target
+        for target in carried.keys() & _ALIASED
+        for name in carried.keys() & missing
+        if carried[name].place == carried[target].place
+    }
     # All variants use the same names for different code.
-    own = elf.rename_apart([folder / name for name in objects], f".p{number}")
+    own = elf.rename_apart([folder / name for name in objects], f".p{number}", aliases=aliases)
     kernels = [symbol.name for symbol in every if symbol.is_visible_function and recipe.backend == "cpu"]
     symbols = {name: own[name] for name in (*_ENTRY_POINTS, *kernels) if name in own}
     if "jitops_library" not in symbols:
@@ -85,8 +96,7 @@ def _unpack(number: int, recipe: Recipe, target: builder.Target, folder: Path) -
         digest = hashlib.sha256(image).hexdigest()[:32]  # so that variants share what they have in common
         (folder / f"{digest}.image").write_bytes(image)
         images[digest], symbols[symbol.name] = f"{digest}.image", f"jitops_object_{digest}"
-    undefined = {symbol.name for symbol in every if not symbol.is_defined} - own.keys()
-    return Part(number, recipe, toolchain, objects, images, symbols, undefined)
+    return Part(number, recipe, toolchain, objects, images, symbols, missing - own.keys())
 
 
 def _parsed(image: bytes, recipe: Recipe) -> elf.Elf:

@@ -92,9 +92,10 @@ def test_each_device_gets_its_archs_code_and_aiters_assembly_is_inside(project, 
     assert f"64 fill.fill: it needs HIP {hip_major}, and this machine runs {hip_major + 1}" in too_old
 
 
-def test_kernels_in_host_sources_bring_their_runtimes(project, tmp_path):
+def test_kernels_in_host_sources_bring_their_runtimes(project, tmp_path, capsys):
     cxx.export(declare(project, ["slow_copy.cu"], []), "--arch=sm_90,gfx950", "-o", tmp_path / "prefix")
     cxx.assert_exports_only_its_own(tmp_path / "prefix", "fill_ops")
     library = tmp_path / "prefix/lib/libfill_ops.so"
     assert "libamdhip64" in cxx.needed(library) and "libcudart" not in cxx.needed(library)
+    assert "only where HIP's runtime is installed" in capsys.readouterr().err
     assert all(text in library.read_bytes() for text in (b"sm_90", b"amdgcn-amd-amdhsa--gfx950"))

@@ -10,7 +10,7 @@ import torch
 
 from jitops import cli
 
-from support import Project, cxx, snapshot
+from support import DATA, Project, cxx, snapshot
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +111,8 @@ def first_of_t(x: torch.Tensor, t: float = 0.0) -> float: ...
 def by_value(x: torch.Tensor, t: float) -> float: ...
 @jitops.op(kernels, variant=lambda x, t: (1, 0.5), export="both")
 def by_caller(x: torch.Tensor, t: float = 0.0) -> float: ...
+@jitops.op(jitops.tune(kernels, exported, key=lambda x, t: 0), export="both")
+def tuned(x: torch.Tensor, t: float = 0.0) -> float: ...
 """
 
 
@@ -124,11 +126,49 @@ def test_a_macro_comes_from_a_fact_from_the_caller_or_is_the_first_value(project
       float values[2];
       const Tensor x{values, jitops::cxx::float32, Device::cpu(), {2}};
       std::printf("%g %g %g", first_of_t({}, x), by_value({}, x, 1.5), by_caller({}, 1, "0.5", x));
+      std::printf(" %g", tuned({}, 2, "1.5", x));
     }"""
     program = cxx.compile_program(
         project.write("main.cpp", main), tmp_path / "main", tmp_path, ["macros_ops"]
     )
-    assert cxx.run(program) == "20.5 21.5 10.5"
+    assert cxx.run(program) == "20.5 21.5 10.5 21.5"
+
+
+def test_extern_shared_arrays_link_on_the_cpu(project, tmp_path):
+    declared = f"import jitops; jitops.Module('arrays', [{str(DATA / 'extern_shared.cu')!r}])"
+    cxx.export(project.write("ops.py", declared), "--arch=cpu,cpu_wave64", "-o", tmp_path)
+    main = """#include <arrays_ops.h>
+    using namespace arrays_ops;
+    int main() {
+      int values[] = {1, 2, 3, 4, 5};
+      reverse({}, Tensor{values, jitops::cxx::int32, Device::cpu(), {5}});
+      for (int value : values) std::printf("%d", value);
+    }"""
+    source = project.write("main.cpp", main)
+    assert cxx.run(cxx.compile_program(source, tmp_path / "main", tmp_path, ["arrays_ops"])) == "54321"
+
+
+def test_an_export_that_is_killed_leaves_no_header_that_misleads(project, tmp_path, monkeypatch):
+    source = (
+        '#include <jitops/op.h>\nint f(int n) { return n; }\nJITOPS_EXPORT(f).named({jitops::arg("n") = 1});'
+    )
+    project.write("op.cpp", source)
+    project.declare("")
+    cxx.export(project.root / "ops.py", "--arch=cpu", "-o", tmp_path)
+    project.write("op.cpp", source.replace("= 1", "= 2"))
+    replace = os.replace
+
+    def stop_at_the_header(staged, path, **options):
+        if Path(path).name == "demo_ops.h":
+            raise SystemExit
+        replace(staged, path, **options)
+
+    monkeypatch.setattr(os, "replace", stop_at_the_header)
+    with pytest.raises(SystemExit):
+        cxx.export(project.root / "ops.py", "--arch=cpu", "-o", tmp_path)
+    [offered] = cxx.symbols(tmp_path / "lib/libdemo_ops.so", "defined")
+    header = (tmp_path / "include/demo_ops.h").read_text()
+    assert "n = 1" in header and offered not in header
 
 
 def test_every_kind_of_argument_and_result_arrives(program):
