@@ -115,10 +115,11 @@ def test_a_new_op_becomes_a_wheel_that_needs_no_compiler(release, project, tmp_p
     project.cli("new", "gain")
     exported = project.cli("export", "gain/gain/kernels.py", "--arch=cpu", "-o", "gain/gain/lib").stdout
     staged = f"gain/build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
-    project.write(f"{staged}/gain/lib/of_an_earlier_export.so", "")
+    for stale in ("lib/of_an_earlier_export.so", "removed.h"):
+        project.write(f"{staged}/gain/{stale}", "")
     wheel = build("wheel", project.root / "gain", tmp_path / "dist")
     assert wheel.name == f"gain-0.1.0-py3-none-linux_{os.uname().machine}.whl"
-    assert sum(name.endswith(".so") for name in zipfile.ZipFile(wheel).namelist()) == 1
+    assert sum(name.endswith((".so", ".h")) for name in zipfile.ZipFile(wheel).namelist()) == 1
     shutil.rmtree(project.root)
     shutil.rmtree(project.cache)
 
