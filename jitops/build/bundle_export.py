@@ -50,7 +50,7 @@ def export(folder: str, built: Mapping[Recipe, Entry], recipes_of: RecipesOf) ->
         twins = {
             slot: old[slot] for slot in old.keys() & new.keys() if old[slot].sources == new[slot].sources
         }
-        files |= _add_tuning(new, twins, list(built))
+        results = _add_tuning(new, twins, list(built))
         superseded = {digest_of(old[slot].sources) for slot in (old.keys() & new.keys()) - twins.keys()}
         modules, kept = {recipe.module for recipe in built}, []
         for library in (library for slot, library in old.items() if slot not in new):
@@ -58,7 +58,7 @@ def export(folder: str, built: Mapping[Recipe, Entry], recipes_of: RecipesOf) ->
                 messages.say(f"removing {library}, which today's sources would not make")
             else:
                 kept.append(library)
-        bundle_folder.replace(folder, [*kept, *new.values()], files)
+        bundle_folder.replace(folder, [*kept, *new.values()], files, results)
     return list(new.values())
 
 
@@ -95,8 +95,8 @@ def _is_outdated(library: Library, recipes: list[Recipe] | None, superseded: set
 
 def _add_tuning(
     new: Mapping[object, Library], twins: Mapping[object, Library], recipes: list[Recipe]
-) -> dict[str, str]:
-    """Lists under each library the results that it won, and returns the files to copy for them."""
+) -> dict[str, object]:
+    """Lists under each library the results that it won, and returns those that are new, by their paths."""
     caches = lookup.all_caches()
     of_todays_sources = set(tuned.files_for(recipes, caches).values())
     slots = {(library.module, library.arch, library.variant): slot for slot, library in new.items()}
@@ -111,8 +111,15 @@ def _add_tuning(
             # A result has no sources on record if the library that was timed came from a bundle.
             digests = {each[slot].facts["sha256"] for each in (new, twins) if slot in each}
             if result.path in of_todays_sources or result.facts["code"]["library"] in digests:
-                files[name := os.path.relpath(result.path, cache)] = result.path
+                files[name := os.path.relpath(result.path, cache)] = _without_paths(result)
                 answers[os.path.dirname(name)] = name, slot
     for name, slot in sorted(answers.values(), key=lambda answer: answer[0]):
         new[slot].facts["tuned"].append(name)
     return {name: files[name] for name, _ in answers.values() if name in files}
+
+
+def _without_paths(result: tuned.Result) -> object:
+    """A bundle's results are for its own libraries, so they need not name the builder's files."""
+    code: object = {**result.facts["code"], "inputs": None, "files": {}}
+    facts = {**result.facts, "code": code, "roots": {}, "declared_in": None}
+    return {**facts, "checksum": digest_of(facts)}

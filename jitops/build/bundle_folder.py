@@ -42,13 +42,18 @@ def contents(folder: str, problems: list[str]) -> list[Library]:
     return found
 
 
-def replace(folder: str, libraries: Iterable[Library], files: Mapping[str, str]) -> None:
-    """Makes the bundle hold these libraries. `files` has the original of each new file, by its name there."""
+def replace(
+    folder: str, libraries: Iterable[Library], files: Mapping[str, str], results: Mapping[str, object] = {}
+) -> None:
+    """Makes the bundle hold these libraries.
+
+    By their names there, `files` has the original of each new library, and `results` each new tuning result.
+    """
     groups: dict[tuple[str, str], list[Library]] = {}
     for library in libraries:
         groups.setdefault((library.module, library.arch), []).append(library)
     index: Index = {}
-    texts = {}
+    texts = dict(results)
     for (module, arch), group in sorted(groups.items()):
         listing = _listing(group)
         index.setdefault(module, {})[arch] = digest = digest_of(listing)
@@ -60,8 +65,8 @@ def replace(folder: str, libraries: Iterable[Library], files: Mapping[str, str])
     _place(staging, staging / _JOURNAL, _json(sorted({*_listed(folder), *files, *texts})))
     for name, original in files.items():
         _place(staging, Path(folder, name), Path(original).read_bytes())
-    for name, listing in texts.items():
-        _place(staging, Path(folder, name), _json(listing))
+    for name, value in texts.items():
+        _place(staging, Path(folder, name), _json(value))
     _place(staging, Path(folder, bundle.INDEX), _json({**top, "checksum": digest_of(top)}))
 
 
@@ -119,7 +124,7 @@ def _listed(folder: str) -> set[str]:
 def _tidy(folder: str) -> None:
     """Completes an export that replaced the index, and undoes one that failed or was killed before that."""
     staging = Path(folder, _STAGING)
-    if (staging / _JOURNAL).exists():
+    with contextlib.suppress(FileNotFoundError, ValueError):  # no journal, or a damaged one
         for name in set(json.loads((staging / _JOURNAL).read_bytes())) - _listed(folder):
             if os.path.isabs(name) or ".." in Path(name).parts:
                 continue

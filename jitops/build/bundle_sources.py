@@ -21,6 +21,7 @@ from jitops.build.recipe import Recipe, Source
 Description = dict[str, Any]
 
 _PATH_IN_WORD = r"""(?:^(?:-[A-Za-z]+)?|[=,@"](?:-[A-Za-z]+)?)(/[^,"]+)"""
+_FOLDER_FLAGS = ("-I", "-L", "-isystem", "-iquote")  # their folders need not exist
 
 
 def are_present(recipe: Recipe) -> bool:
@@ -164,6 +165,8 @@ def _split(argument: str, word: str, unit: Source | None) -> tuple[str, str, str
     if argument == "include_dirs":
         return "", word, ""
     for match in re.finditer(_PATH_IN_WORD, word):
+        if word[: match.start(1)] in _FOLDER_FLAGS:
+            return word[: match.start(1)], word[match.start(1) :], ""
         if os.path.exists(match[1]):  # other text may look like a path
             folder = match[1] if os.path.isdir(match[1]) else match[1].rpartition("/")[0]
             return word[: match.start(1)], folder, word[match.start(1) + len(folder) :]

@@ -75,7 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def recipes_for(declarations: list[Declaration], archs: list[str], is_all: bool) -> list[Recipe]:
     """What is built ahead of these modules. With `is_all`, one may support none of the archs."""
-    declarations = list(dict.fromkeys(declarations))
+    for name in dict.fromkeys(each.name for each in declarations if not each.sources):
+        messages.say(f"skipping {name}, which jitops.load declares without sources")
+    declarations = [each for each in dict.fromkeys(declarations) if each.sources]
     # A module may have parts for some archs only, such as attention's for Hopper.
     supported = {(d.name, arch) for d in declarations for arch in archs if d.supports(arch)}
     limits.check_library_count(

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from jitops.base.errors import Error
@@ -11,6 +12,7 @@ from jitops.build import builder, bundle_export
 from jitops.build.bundle import Library
 from jitops.build.recipe import Recipe
 from jitops.cli import build, filters
+from jitops.families.attention.aiter import catalogue
 from jitops.loader.declaration import Declaration
 
 # The symbol versions of glibc and of libstdc++, as a library's table of names has them.
@@ -38,20 +40,25 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def recipes_of(declarations: list[Declaration], library: Library) -> list[Recipe] | None:
+    """As bundle_export.RecipesOf."""
+    # --aiter-asm declares its modules only for the archs that are asked for.
+    aiters = catalogue.bundles(library.arch) if library.arch in catalogue.ARCHS else []
+    every = [*declarations, *(each.module._declaration for each in aiters)]
+    if not (parts := [each for each in every if each.name == library.module and each.sources]):
+        return None
+    serving = (each for each in parts if each.supports(library.arch) and library.variant in each.variants)
+    return [each.recipe(library.variant, library.arch) for each in serving]
+
+
 def _export_bundle(
     recipes: list[Recipe], declarations: list[Declaration], folder: str, jobs: int | None
 ) -> None:
-    def recipes_of(library: Library) -> list[Recipe] | None:
-        if not (parts := [each for each in declarations if each.name == library.module]):
-            return None
-        serving = (each for each in parts if each.supports(library.arch) and library.variant in each.variants)
-        return [each.recipe(library.variant, library.arch) for each in serving]
-
     bundle_export.check(folder, recipes)
     if build.build_recipes(recipes, jobs):
         raise Error(f"nothing was exported, and {folder} is as it was")
     built = {target.recipe: target.result() for target in builder.build(recipes, jobs=jobs)}
-    _report(bundle_export.export(folder, built, recipes_of), folder)
+    _report(bundle_export.export(folder, built, partial(recipes_of, declarations)), folder)
 
 
 def _report(libraries: Sequence[Library], folder: str) -> None:

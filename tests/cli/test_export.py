@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 import jitops
 from jitops.build import bundle, tuned
 from jitops.cli import main
+from jitops.cli.export import recipes_of
+from jitops.families.attention.aiter import catalogue
 
 from support import SLOW_GPU_ARCHS, Project, finish, snapshot
 from support.bundles import contents, library_of
@@ -47,6 +50,14 @@ def answers():
 
 def files(project):
     return {str(path.relative_to(project.root / "lib")) for path in project.root.glob("lib/**/*")}
+
+
+def names_the_builder(project):
+    return [
+        path
+        for path in project.root.glob("lib/**/*.json")
+        if re.search('"(-I)?/(?!op.cpp")', path.read_text())
+    ]
 
 
 def test_exports_add_up_and_outdated_libraries_go(author, capsys):
@@ -212,13 +223,45 @@ def test_tuning_results_travel_for_as_long_as_their_code(author, tmp_path, monke
 
     monkeypatch.setenv("JITOPS_PREBUILT", str(tmp_path / "tuned"))
     tune(2, author.module().variant(K=2).build("cpu"))
-    assert export() == 0 and winners() == [candidates[1]]
+    assert export() == 0 and winners() == [candidates[1]] and not names_the_builder(author)
     shutil.rmtree(tmp_path / "tuned")
     assert export() == 0 and winners() == [candidates[1]]
     tune(1, library_of(author, 1))
-    assert export() == 0 and winners() == [candidates[0]]
+    assert export() == 0 and winners() == [candidates[0]] and not names_the_builder(author)
     author.set_answer(5)
     assert export() == 0 and not (author.root / "lib/cpu/tuned").exists()
+
+
+@pytest.mark.parametrize(
+    "option", ['flags=[f"-I{here}/later", f"-I{here}"]', 'include_dirs=[here / "later", here]']
+)
+def test_a_folder_that_is_missing_is_not_named_and_counts_once_it_has_a_header(author, option):
+    author.write("op.cpp", SOURCE.replace('"answer.h"', "<answer.h>"))
+    author.declare(f"{OPTIONS}, {option}")
+    assert export("--variant=K=1") == 0 and not names_the_builder(author)
+    author.write("later/answer.h", "#define ANSWER 7")
+    assert author.module().variant(K=1).f() == 7
+
+
+def test_a_loaded_module_is_skipped_and_keeps_no_outdated_library(author, capsys):
+    assert export() == 0
+    author.write("loads.py", "import jitops; kernels = jitops.load('lib', 'demo')")
+    assert main(["build", "loads.py", "--arch=cpu"]) == 0 and "skipping demo" in capsys.readouterr().err
+    author.set_answer(5)
+    assert main(["export", "ops.py", "loads.py", "--arch=cpu", "--variant=K=1", "-o", "lib"]) == 0
+    assert answers() == [5]
+
+
+def test_aiters_libraries_for_one_arch_outlast_an_export_for_another(author):
+    [kept, exported] = [catalogue.bundles(arch)[0].module for arch in catalogue.ARCHS]
+    library = bundle.Library("lib", kept.name, catalogue.ARCHS[0], {"variant": kept.variants[0]}, {})
+    today = kept._declaration.recipe(library.variant, library.arch)
+    assert recipes_of([exported._declaration], library) == [today]
+
+
+def test_a_damaged_journal_does_not_stop_later_exports(author):
+    author.write("lib/.jitops-export/journal.json", '["cpu/')
+    assert export() == 0 and answers() == [1, 2] and not (author.root / "lib/.jitops-export").exists()
 
 
 def test_inline_source_is_compared_too(author, monkeypatch):
