@@ -57,7 +57,7 @@ void judge(uintptr_t at, size_t bytes, const char* verb, const void* return_addr
                                                          : nearest->distance(at) < kGuardBytes);
   if (!(is_in_kernel() || is_beside) || checked.regions.add_static(at, bytes)) return;
   char where[4096];
-  find_source_line(static_cast<const char*>(return_address) - 1, where, sizeof where);
+  find_source_line(return_address, where, sizeof where);
   // Farther away, the nearest tensor is no likelier than any other.
   if (!nearest || nearest->distance(at) > (1 << 20) + nearest->end - nearest->begin)
     fail(where, "%s %zu bytes at %#zx, outside every tensor of the call", verb, bytes, size_t(at));
@@ -167,7 +167,7 @@ void __asan_after_dynamic_init() {}
 void __ubsan_handle_out_of_bounds(const Subscript* subscript, intptr_t index) {
   if (!checked.call) return;
   char where[4096];
-  find_source_line(static_cast<const char*>(__builtin_return_address(0)) - 1, where, sizeof where);
+  find_source_line(__builtin_return_address(0), where, sizeof where);
   // The lowest bit of an integer type's detail says that it is signed, and the rest give its width.
   const int unused = 64 - (1 << (subscript->index->detail >> 1));
   if (subscript->index->detail & 1 && unused > 0) index = intptr_t(uintptr_t(index) << unused) >> unused;

@@ -1,8 +1,9 @@
 // Each marked line goes wrong when `at` is out of range.
+#include <cuda_fp16.h>
 #include <jitops/gpu.h>
 #include <string.h>
 
-enum { READ, WRITE, VECTOR, SHARED, DYNAMIC, COPY };
+enum { READ, WRITE, VECTOR, SHARED, DYNAMIC, COPY, CALL };
 
 __global__ void touch_kernel(float* x, float* out, int how, int at) {
   __shared__ float tile[8][4];
@@ -14,6 +15,7 @@ __global__ void touch_kernel(float* x, float* out, int how, int at) {
   if (how == SHARED) tile[1][at] = 2, *out = ((volatile float*)tile)[4];   // shared
   if (how == DYNAMIC) ((volatile float*)dynamic)[at] = 3;                  // dynamic
   if (how == COPY) memset(x, 0, at * sizeof(float));                       // copy
+  if (how == CALL) atomicAdd((half*)x + at, half(1));                      // call
 }
 
 void run(float* x, jitops::MutTensor out, int how, int at) {
