@@ -24,7 +24,9 @@ _UNKNOWN_ARCH = re.compile(
     r"Unsupported gpu architecture|unsupported HIP gpu architecture|invalid target ID"
     r"|invalid value for --gpu-architecture"
 )
-_BEYOND_NVRTC = re.compile(r"cannot open source file|\b(undefined reference|error).*\bcu(da)?[A-Z]|crt/host_")
+_BEYOND_NVRTC = re.compile(
+    r'cannot open source file|"std" has no member|\b(undefined reference|error).*\bcu(da)?[A-Z]|crt/host_'
+)
 _HOST_TOO_NEW = re.compile(r"#error -- unsupported (GNU|clang) version![^!]*")
 _TOO_DEEP = re.compile(r"^(.*): (?:fatal )?error: #include nested (?:too deeply|depth)", re.MULTILINE)
 # Linkers do not call their errors so.

@@ -22,7 +22,7 @@ STAND_INS = (
 )
 # NVIDIA's wheels of CUDA 12 have no nvcc.
 HOW_TO_GET_NVCC = (
-    "`pip install 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'` installs the nvcc of CUDA 13"
+    "`pip install 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'` installs an nvcc for drivers of CUDA 13"
 )
 _BUILTINS = "libnvrtc-builtins.so.[0-9]*.[0-9]*"
 

@@ -25,6 +25,8 @@ using ::sin, ::cos, ::tan, ::asin, ::acos, ::atan, ::atan2, ::sinh, ::cosh, ::ta
 using ::sqrt, ::cbrt, ::pow, ::exp, ::exp2, ::expm1, ::log, ::log2, ::log10, ::log1p, ::erf, ::erfc;
 }  // namespace std
 
+#define offsetof(Type, member) size_t(__INTADDR__(&static_cast<Type*>(0)->member))
+
 #define INT8_MAX 127
 #define INT16_MAX 32767
 #define INT32_MAX 2147483647
@@ -39,9 +41,18 @@ using ::sqrt, ::cbrt, ::pow, ::exp, ::exp2, ::expm1, ::log, ::log2, ::log10, ::l
 #define UINT64_MAX 18446744073709551615UL
 #define SIZE_MAX UINT64_MAX
 #define CHAR_BIT 8
+#define SCHAR_MAX INT8_MAX
+#define SCHAR_MIN INT8_MIN
+#define UCHAR_MAX UINT8_MAX
+#define SHRT_MAX INT16_MAX
+#define SHRT_MIN INT16_MIN
+#define USHRT_MAX UINT16_MAX
 #define INT_MAX INT32_MAX
 #define INT_MIN INT32_MIN
 #define UINT_MAX UINT32_MAX
+#define LONG_MAX INT64_MAX
+#define LONG_MIN INT64_MIN
+#define ULONG_MAX UINT64_MAX
 #define LLONG_MAX 9223372036854775807LL
 #define LLONG_MIN (-LLONG_MAX - 1)
 #define ULLONG_MAX 18446744073709551615ULL
@@ -56,13 +67,20 @@ using ::sqrt, ::cbrt, ::pow, ::exp, ::exp2, ::expm1, ::log, ::log2, ::log10, ::l
 #define DBL_EPSILON 0x1p-52
 #define INFINITY __builtin_bit_cast(float, 0x7f800000)
 #define NAN __builtin_bit_cast(float, 0x7fc00000)
+#define HUGE_VAL double(INFINITY)
 #define HUGE_VALF INFINITY
 #define __builtin_huge_valf() INFINITY
 
 #define M_E 2.7182818284590452354
 #define M_LOG2E 1.4426950408889634074
+#define M_LOG10E 0.43429448190325182765
 #define M_LN2 0.69314718055994530942
+#define M_LN10 2.30258509299404568402
 #define M_PI 3.14159265358979323846
+#define M_PI_2 1.57079632679489661923
+#define M_PI_4 0.78539816339744830962
+#define M_1_PI 0.31830988618379067154
+#define M_2_PI 0.63661977236758134308
 #define M_2_SQRTPI 1.12837916709551257390
 #define M_SQRT2 1.41421356237309504880
 #define M_SQRT1_2 0.70710678118654752440
