@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jitops.base import forking, limits, settings
 from jitops.base.errors import BuildError, Error, NoCompilerError, ToolchainError
-from jitops.build import commands, commits, diagnosis, lookup, machine, messages, ninja, publish, toolchains
+from jitops.build import commits, diagnosis, lookup, machine, messages, ninja, publish, toolchains
 from jitops.build.entry import Entry
-from jitops.build.inputs import PROCESSOR, File, Inputs
+from jitops.build.inputs import File, Inputs
 from jitops.build.locks import BuildLock
 from jitops.build.recipe import Recipe
 from jitops.build.remedy import Remedy
@@ -159,9 +159,6 @@ class _Builder:
         for index, target in enumerate(missing):
             with self._failures_of(target):
                 target.attempts += 1
-                if target.toolchain.is_nvcc:
-                    where = str(scratch.directory)
-                    commands.check_nvcc_text("the temporary directory", where, "set TMPDIR to another")
                 workspace = Workspace(
                     scratch.directory / f"w{index}",
                     target.inputs,
@@ -202,9 +199,7 @@ class _Builder:
             target.files_after_last_attempt = survey.files()
             messages.say(f"an input of {target.recipe} changed while it was compiled: {change}")
             return
-        # Else more than its text and command may have shaped an object.
-        if not footprint.others and PROCESSOR not in footprint.headers:
-            workspace.keep_host_objects()
+        workspace.keep_host_objects(survey.depends_only_on_its_text)
         library = (workspace.directory / LIBRARY).read_bytes()
         try:
             entry = publish.publish(self.cache, target.inputs, target.toolchain, footprint, library)

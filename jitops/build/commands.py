@@ -125,13 +125,15 @@ def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depf
     return steps
 
 
-def preprocessing(step: Step) -> Step:
+def preprocessing(step: Step, toolchain: Toolchain) -> Step:
     """The step that makes the text which a host source's step compiles."""
     text, depfile = f"{step.output}.i", step.depfile and f"{step.output}.i.d"
     *options, _ = step.command
     stage = len(options) - 1 - options[::-1].index("-c")
     tracking = _depfile_flags(depfile, device_only=False) if depfile else []
-    return Step(text, [*options[:stage], "-E", *tracking, "-o", text], step.unit, depfile)
+    # Under -g, gcc would name the workspace in it, and no two texts would be the same.
+    plain = _for_host(toolchain, "-fno-working-directory") if toolchain.gcc_version else []
+    return Step(text, [*options[:stage], "-E", *plain, *tracking, "-o", text], step.unit, depfile)
 
 
 def _nvrtc_options(inputs: Inputs, install: nvrtc.Install, source: Source) -> list[str]:

@@ -85,6 +85,14 @@ class Survey:
             raise Changed(change)
         return footprint
 
+    def depends_only_on_its_text(self, step: Step) -> bool:
+        """And on its command. A file that it only looked for, such as a profile, may be there next time."""
+        if self._others or PROCESSOR in self._headers:
+            return False
+        return self._surroundings.isdisjoint(
+            self._owners.label(note.path) for note in self._notes[step.output]
+        )
+
     def _is_unchanged(self, label: str, file: File, earlier: Mapping[str, File | None]) -> bool:
         if not file.stamp:
             return True

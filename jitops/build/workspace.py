@@ -10,6 +10,7 @@ import re
 import shlex
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from jitops.base import limits, settings
@@ -40,6 +41,9 @@ class Workspace:
         self._cache, self._follows_another = cache, follows_another
         self.started = time.time_ns()
         recipe = inputs.recipe
+        if toolchain.is_nvcc:
+            where = str(directory.parent)
+            commands.check_nvcc_text("the temporary directory", where, "set TMPDIR to another")
         directory.mkdir()
         # clang reads what .incbin names as it reads a header.
         embedded = (os.path.getsize(file.path) for file in recipe.depends)
@@ -104,7 +108,7 @@ class Workspace:
         is_unfit = settings.compiler_launcher() or any(flag.startswith("-M") for flag in recipe.flags)
         if not (self._cache and recipe.variant) or is_unfit:
             return [step]
-        text = commands.preprocessing(step)
+        text = commands.preprocessing(step, self.toolchain)
         folder = host_objects.folder_for(self._cache, self.inputs, self.toolchain, step.command)
         # With nothing to find, the compiler need not wait for the text.
         needs = (text.output,) if self._follows_another or os.path.isdir(folder) else ()
@@ -113,9 +117,9 @@ class Workspace:
     def has_run(self, step: Step) -> bool:
         return not (step.kept_in and (self.directory / f"{step.output}.reused").exists())
 
-    def keep_host_objects(self) -> None:
+    def keep_host_objects(self, is_reusable: Callable[[Step], bool]) -> None:
         for step in self.steps:
-            if self._cache and step.kept_in and self.has_run(step):
+            if self._cache and step.kept_in and self.has_run(step) and is_reusable(step):
                 text, output = self.directory / step.text, self.directory / step.output
                 host_objects.keep(self._cache, step.kept_in, text, output)
 

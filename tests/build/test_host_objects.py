@@ -65,6 +65,22 @@ def test_what_the_assembler_reads_is_read_anew(project, answer):
     assert answer(2) == (22, True)
 
 
+def test_an_object_with_line_information_is_reused(project, answer):
+    project.write(
+        "ops.py", (project.root / "ops.py").read_text().replace("variants=", "flags=['-g'], variants=")
+    )
+    assert [answer(1), answer(2)] == [(2, True), (3, False)]
+
+
+def test_a_file_that_the_compiler_missed_is_read_once_it_is_there(project):
+    project.write("answer.h", "#define ANSWER (char(-1) < 0)\n")
+    project.declare("variants={'N': [1], 'KIND': [2]}")
+    compiler = project.compiler(before='set -- "$@" -fsigned-char $(cat "$P/options" 2>/dev/null)')
+    assert project.run(CALL.format(1, 2), env=compiler).answer == 1
+    project.write("options", "-funsigned-char")
+    assert project.run(CALL.format(1, 2), env=compiler).answer == 0
+
+
 def test_clean_removes_them(project, answer):
     answer(1)
     project.cli("clean", "other")
