@@ -12,6 +12,7 @@ from jitops.build.commands import Step, Unit
 from jitops.build.inputs import Inputs
 from jitops.build.probes import which
 from jitops.build.recipe import DEVICE_SUFFIXES, Recipe, Source
+from jitops.build.remedy import Remedy
 from jitops.build.toolchains import Toolchain
 from jitops.build.workspace import Workspace
 
@@ -32,6 +33,19 @@ class _DeviceWorkspace(Workspace):
 
     def device_units(self) -> list[Unit]:
         return [unit for unit in self.units if unit.code_object or unit.source.suffix in DEVICE_SUFFIXES]
+
+    def code_of(self, unit: Unit) -> DeviceCode:
+        is_shown_itself = self.shown == "ptx" and unit.source.suffix == ".ptx"
+        return DeviceCode(
+            unit.source,
+            (self.directory / unit.output).read_bytes(),
+            self._text_of(f"{unit.output}.report"),
+            self._text_of(unit.staged if is_shown_itself else f"{unit.output}.{self.shown}"),
+        )
+
+    def _text_of(self, name: str) -> str:
+        path = self.directory / name
+        return self.real_paths(path.read_text(errors="replace")) if path.exists() else ""
 
     def _plan(self) -> list[Step]:
         steps = [step for unit in self.device_units() for step in self._steps_of(unit)]
@@ -58,34 +72,16 @@ class _DeviceWorkspace(Workspace):
 
 def device_code(recipe: Recipe, shown: str = "") -> list[DeviceCode]:
     """`shown` is "ptx" or "asm", for that text."""
-    inputs, toolchain = Inputs(recipe), toolchains.for_recipe(recipe)
-    with ninja.prepare(ninja.find(), ninja.default_jobs()) as scratch:
-        if toolchain.is_nvcc:
-            commands.check_nvcc_text(
-                "the temporary directory", str(scratch.directory), "set TMPDIR to another"
-            )
-        space = _DeviceWorkspace(scratch.directory / "w0", inputs, toolchain, shown)
-        [outcome] = ninja.run(scratch, [space])
-        if not outcome.succeeded:
-            raise diagnosis.explain(space, outcome.log, settings.cache_dir())
-
-        def text_of(name: str) -> str:
-            path = space.directory / name
-            return space.real_paths(path.read_text(errors="replace")) if path.exists() else ""
-
-        return [
-            DeviceCode(
-                unit.source,
-                (space.directory / unit.output).read_bytes(),
-                text_of(f"{unit.output}.report"),
-                text_of(
-                    unit.staged
-                    if (shown, unit.source.suffix) == ("ptx", ".ptx")
-                    else f"{unit.output}.{shown}"
-                ),
-            )
-            for unit in space.device_units()
-        ]
+    inputs, toolchain, remedy = Inputs(recipe), toolchains.for_recipe(recipe), Remedy()
+    while True:
+        with ninja.prepare(ninja.find(), ninja.default_jobs()) as scratch:
+            space = _DeviceWorkspace(scratch.directory / "w0", inputs, toolchain, shown)
+            remedy.apply(space)
+            [outcome] = ninja.run(scratch, [space])
+            if outcome.succeeded:
+                return list(map(space.code_of, space.device_units()))
+            if not remedy.learn(space, outcome.log):
+                raise diagnosis.explain(space, remedy.collision_log or outcome.log, settings.cache_dir())
 
 
 def _disassembler(toolchain: Toolchain) -> list[str]:

@@ -1,6 +1,7 @@
 """jitops inspect"""
 
 import argparse
+import copy
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from jitops.build.probes import which
 from jitops.build.recipe import Recipe
 from jitops.cli import build, filters, registry, tables
 from jitops.families.attention.aiter import amd_metadata
-from jitops.loader.variants import open_macros
+from jitops.loader.declaration import Declaration
+from jitops.loader.variants import Product, example, open_macros
 
 # Where a kernel's code begins: in PTX, in nvdisasm's listing and in llvm-objdump's.
 _KERNEL_STARTS = re.compile(
@@ -52,19 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _recipes(arguments: argparse.Namespace, chosen: list[str]) -> list[Recipe]:
     """With no --variant, one of each declaration, since each is a compilation."""
-    declarations = registry.named(arguments.modules)
     wanted = filters.parse(arguments.variant or [])
-    # An open macro's value need not be among those that are built ahead.
-    whole = {macro: values[0] for macro, values in wanted.items() if len(values) == 1}
-    exact = [
-        declaration.recipe(variant, arch)
-        for declaration in declarations
-        if whole.keys() == wanted.keys() == set(declaration.macros) and open_macros(declaration.variants)
-        if (variant := tuple((macro, whole[macro]) for macro in declaration.macros)) in declaration.variants
-        for arch in filter(declaration.supports, chosen)
-    ]
-    if exact:
-        return exact
+    declarations = [_offering(declaration, wanted) for declaration in registry.named(arguments.modules)]
     recipes = filters.keep(build.recipes_for(declarations, chosen, is_all=False), arguments.variant or [])
     if wanted:
         return recipes
@@ -74,6 +65,25 @@ def _recipes(arguments: argparse.Namespace, chosen: list[str]) -> list[Recipe]:
             f"showing {len(first)} of {len(recipes)} variants: choose others with --variant MACRO=VALUE"
         )
     return list(reversed(first.values()))
+
+
+def _offering(declaration: Declaration, wanted: filters.Wanted) -> Declaration:
+    """A copy that lists the wanted values too, since they need not be among those that are built ahead."""
+    opened = open_macros(declaration.variants)
+    if declaration.prebuild is None and not opened:
+        return declaration
+    for macro in opened:
+        is_chosen = macro in wanted or declaration.to_build
+        if not (is_chosen and all(declaration.takes(macro, value) for value in wanted.get(macro, ()))):
+            raise ValueError(
+                f"{declaration.name} takes any integer for {macro}: pass --variant {macro}=NUMBER"
+            )
+    listed = declaration.to_build or [example(declaration.variants)]
+    changed = (Product({macro: wanted.get(macro, [value]) for macro, value in each}) for each in listed)
+    admitted = (variant for variants in changed for variant in variants if variant in declaration.variants)
+    offering = copy.copy(declaration)
+    offering.prebuild = list(dict.fromkeys([*listed, *admitted]))
+    return offering
 
 
 def _print_usage(recipe: Recipe, codes: list[DeviceCode], wanted: str) -> bool:

@@ -84,6 +84,17 @@ def test_kernels_beside_host_code_and_a_name_that_none_has(project, inspect, arc
     assert "no kernel with 'other' in its name" in inspect("--arch", arch, "--kernel", "other", status=1)
 
 
+@pytest.mark.slow
+@pytest.mark.toolchain("hip")
+def test_a_source_that_builds_at_the_second_try_and_values_that_are_not_prebuilt(project, inspect):
+    own = "template <class T> __device__ T __shfl_xor_sync(unsigned, T x, int) { return x; }\n"
+    project.write("kernels.cu", own + "__global__ void own(int* x) { *x = __shfl_xor_sync(~0u, *x, N); }")
+    project.declare("code_objects=[here / 'kernels.cu'], variants={'N': int, 'WAY': [1, 2]}")
+    assert "demo[N=7,WAY=1] for gfx950:\nkernel" in inspect("--arch", "gfx950", "--variant", "N=7")
+    for wrong in ([], ["--variant", "N=seven"]):
+        assert "pass --variant N=NUMBER" in inspect("--arch", "gfx950", *wrong, status=2)
+
+
 def test_what_an_arch_lacks_is_refused(inspect):
     assert "cpu has no GPU code" in inspect("--arch", "cpu", status=2)
     assert "gfx950 has no PTX" in inspect("--arch", "gfx950", "--ptx", status=2)
