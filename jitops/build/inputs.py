@@ -16,6 +16,7 @@ from jitops.build.recipe import BINARY_SUFFIXES, Recipe, Source
 
 DEVICE_PRELUDE = "jitops/detail/device_source.h"
 INLINE = "inline"
+DEBUG_FLAGS = "flags of JITOPS_DEBUG"  # only the description of such a build has this
 PROCESSOR = "the processor"  # a label that names no file, for what -march=native reads
 # In an #include, or in an option of nvcc, which splits at commas and runs a shell.
 _UNSPELLABLE = frozenset("""$`\\"';&|<>(){}*?~!#[],""")
@@ -108,8 +109,8 @@ class Inputs(Files):
     another way, such as by -I in the flags, has its absolute path for a label.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.is_debug = settings.debug()
+    def __init__(self, recipe: Recipe, *, is_debug: bool | None = None) -> None:
+        self.is_debug = settings.debug() if is_debug is None else is_debug
         if self.is_debug:
             from jitops.build import debugging
 
@@ -160,7 +161,7 @@ class Inputs(Files):
         from jitops.build import debugging
 
         return {
-            "flags of JITOPS_DEBUG": digest_of(debugging.all_flags(self.recipe.backend))[:16],
+            DEBUG_FLAGS: digest_of(debugging.all_flags(self.recipe.backend))[:16],
             "folders in the line information": self.roots,
         }
 

@@ -34,7 +34,8 @@ class Freshness:
         if self.toolchain_change(entry):
             return False
         variant = tuple(manifest["variant"].items())
-        for today in self._declared(manifest["module"], manifest["arch"], variant):
+        is_debug = inputs.DEBUG_FLAGS in manifest["inputs"]
+        for today in self._declared(manifest["module"], manifest["arch"], variant, is_debug):
             if today.description == manifest["inputs"] and not self._footprint_changes(entry, today):
                 return True
         origins = [d.declared_in for d in self._declarations if d.name == manifest["module"]]
@@ -44,7 +45,7 @@ class Freshness:
         """A result of tuning goes by the code alone, and outlives a compiler."""
         if not result.facts:
             return False
-        if any(map(result.is_for, self._declared(result.module, result.arch, result.winner))):
+        if any(map(result.is_for, self._declared(result.module, result.arch, result.winner, False))):
             return True
         origins = [d.declared_in for d in self._declarations if d.name == result.module]
         is_judged = result.facts["code"]["inputs"] and result.facts["declared_in"] in origins
@@ -103,12 +104,12 @@ class Freshness:
             return [_OLD_FORMAT]
         return list(entry.footprint.changes(files, could_build=bool(self._required_toolchain(entry))))
 
-    def _inputs_today(self, module: str, arch: str, variant: Variant) -> list[Inputs]:
+    def _inputs_today(self, module: str, arch: str, variant: Variant, is_debug: bool) -> list[Inputs]:
         found = []
         for declaration in self._declarations:
             if declaration.name == module and variant in declaration.variants:
                 with contextlib.suppress(Error):
-                    found.append(Inputs(declaration.recipe(variant, arch)))
+                    found.append(Inputs(declaration.recipe(variant, arch), is_debug=is_debug))
         return found
 
 

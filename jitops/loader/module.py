@@ -160,7 +160,7 @@ class Module:
                 sample = self._declaration.recipe(example(self._variants), found.arch)
                 listed = [each for each in loading.bundled_variants(sample) if each in self._variants]
                 if not listed:
-                    _prove_buildable(sample)
+                    prove_buildable(sample)
             variants = itertools.islice(listed, limits.LIBRARIES_PER_COMMAND)
             loading.prove_loadable((self._declaration.recipe(v, found.arch) for v in variants), found)
         except Exception as error:
@@ -212,7 +212,7 @@ class Module:
         return self._library
 
 
-def _prove_buildable(recipe: Recipe) -> None:
+def prove_buildable(recipe: Recipe) -> None:
     """Compiles nothing, since the module may reject any value that was made up for it."""
     from jitops.build import inputs, ninja, toolchains
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from jitops import devices
-from jitops.base import archs, forking, settings
+from jitops.base import forking, settings
 from jitops.base.errors import Error, NotBuiltError, ToolchainError
 from jitops.build import lookup, messages, tuned
 from jitops.build.inputs import Inputs
 from jitops.build.recipe import Variant, describe_variant
 from jitops.loader.library import Library
-from jitops.loader.module import Module
+from jitops.loader.module import Module, prove_buildable
 from jitops.pytorch import timing
 from jitops.pytorch.stubs import StubSignature
 
@@ -53,7 +53,7 @@ class Contest:
         candidates = self._offered(candidates)
         if stored := self._stored(question):
             return stored
-        if settings.no_tuning() or len(candidates) == 1:
+        if not _may_time() or len(candidates) == 1:
             return self._untuned(candidates, is_final=True)
         if timing.is_capturing(self._device):
             self._warn(f"for {key}, since a graph is being captured: call it once before the capture")
@@ -87,19 +87,25 @@ class Contest:
     def _stored(self, question: tuned.Question) -> Ranking | None:
         for root in filter(None, [*lookup.all_caches(), self._declaration.prebuilt]):
             for result in tuned.answers(root, question):
-                is_improvable = result.facts["partial"] and not settings.no_tuning() and self._can_build()
+                is_improvable = result.facts["partial"] and _may_time() and self._can_build(result.winner)
                 if is_improvable or result.winner not in self._module._variants:
                     continue
                 if self._is_for_this_code(result, root) and self.loads(result.winner):
                     return Ranking(self._offered([*result.ranking, *question.candidates]), is_final=True)
         return None
 
-    def _can_build(self) -> bool:
-        return bool(self._declaration.sources and lookup.required_toolchain(archs.backend_of(self._arch)))
+    def _can_build(self, variant: Variant) -> bool:
+        if not self._declaration.sources:
+            return False
+        try:
+            prove_buildable(self._declaration.recipe(variant, self._arch))
+        except Error:
+            return False
+        return True
 
     def _is_for_this_code(self, result: tuned.Result, root: str) -> bool:
         with contextlib.suppress(Error):  # such as for sources that are absent
-            if result.is_for(Inputs(self._declaration.recipe(result.winner, self._arch))):
+            if result.is_for(Inputs(self._declaration.recipe(result.winner, self._arch), is_debug=False)):
                 return True
         if not (bundle := self._declaration.prebuilt) or not self.loads(result.winner):
             return False
@@ -149,7 +155,7 @@ class Contest:
         from jitops.build import builder
         from jitops.loader import loading
 
-        if not (self._declaration.supports(self._arch) and self._can_build()):
+        if not self._can_build(candidates[0]):
             return False
         device = devices.of(*self._place)
         recipes = [self._declaration.recipe(v, self._arch) for v in candidates if v not in self._failures]
@@ -209,6 +215,11 @@ class Contest:
             self._has_warned = True
             message = f"jitops: {self._signature.name} runs its first candidate and is not tuned {why}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _may_time() -> bool:
+    """Debugging is of the variant that runs otherwise, and a stray access must not pass for a lost race."""
+    return not (settings.no_tuning() or settings.debug())
 
 
 def _gist(reason: str) -> str:

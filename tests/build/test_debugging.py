@@ -14,7 +14,7 @@ from jitops.build import toolchains
 from support import DATA, on
 
 STRAYS = DATA / "strays.cu"
-READ, WRITE, VECTOR, SHARED, DYNAMIC, COPY = range(6)
+READ, WRITE, VECTOR, SHARED, DYNAMIC, COPY, CALL = range(7)
 THREAD = r"thread \(1, 0, 0\) of block \(2, 0, 0\)"
 
 
@@ -44,6 +44,7 @@ def strays(request, monkeypatch):
         (SHARED, 3, -1, r"{} uses index -1 of an array of type 'float ?\[4\]'", "shared"),
         (DYNAMIC, 3, 4, "{} writes 4 bytes at .*", "dynamic"),
         (COPY, 10, 11, "x: {} writes 44 bytes at offset 0 of this tensor, which spans 40 bytes", "copy"),
+        (CALL, 19, 20, "x: {} reads 2 bytes at offset 40 of this tensor, which spans 40 bytes", "call"),
     ],
 )
 def test_a_stray_access_is_stopped_and_named(strays, how, good, bad, report, mark):
@@ -73,6 +74,9 @@ def test_lists_workspaces_null_pointers_and_host_code(strays):
 def test_it_is_an_entry_of_its_own_for_each_checkout(project, tmp_path):
     assert project.run(env={"JITOPS_DEBUG": None}).outcome == (1, "built")
     assert [project.run().outcome for _ in range(2)] == [(1, "built"), (1, "hit")]
+    for setting in ("1", None):  # so that `clean --stale` takes neither
+        listed = project.listing("ops.py", env={"JITOPS_DEBUG": setting})
+        assert [entry["current"] for entry in listed] == [True, True]
     project.set_answer(2)
     assert project.run().outcome == (2, "built")
     project.set_answer(1)

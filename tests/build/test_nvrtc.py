@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import jitops
+from jitops import devices
 from jitops.build import nvcc_options, nvrtc, toolchains
 from jitops.cli import registry
+from jitops.pytorch.contest import Contest
 
 from support import DATA, NO_GPU, finish, is_running, wait_until
 
@@ -104,9 +106,10 @@ def test_what_needs_nvcc_says_why_and_how_to_get_it(two_files, options, cause):
 
 @needs_nvrtc
 def test_a_kernel_may_include_what_kernels_usually_do(project, two_files):
-    headers = ["cuda_runtime.h", "cuda_fp16.h", "cuda_bf16.h", "cfloat", "cmath", "stdio.h"]
+    headers = ["cuda_runtime.h", "cuda_fp16.h", "cuda_bf16.h", "cfloat", "cmath", "cstddef", "stdio.h"]
     kernel = """
     static_assert(sizeof(std::exp(1.0f)) == 4 && INFINITY > FLT_MAX && sizeof(std::int64_t) == 8);
+    static_assert(offsetof(float4, z) == 8 && LONG_MAX > SHRT_MAX && M_PI_2 == M_PI / 2);
     extern "C" __global__ void fill(half* x, __nv_bfloat16* y) { *x = __float2half(std::sqrt(float(*y))); }"""
     project.write("fill.cu", "".join(f"#include <{name}>\n" for name in headers) + kernel)
     assert b".text.fill" in two_files().build("sm_90").read_bytes()
@@ -116,9 +119,19 @@ def test_a_kernel_may_include_what_kernels_usually_do(project, two_files):
 def test_what_nvrtc_lacks_is_explained(project, two_files):
     with pytest.raises(jitops.ToolchainError, match=r"NVRTC [\d.]+ does not know sm_990.* sm_90"):
         two_files().build("sm_990")
-    project.write("fill.cu", "#include <type_traits>")
-    with pytest.raises(jitops.BuildError, match=r"(?s)type_traits.*no C\+\+ library.*`pip install"):
-        two_files().build("sm_90")
+    for source in ("#include <type_traits>", "#include <cmath>\nint type_traits = std::max(1, 2);"):
+        project.write("fill.cu", source)
+        with pytest.raises(jitops.BuildError, match=r"(?s)type_traits.*no C\+\+ library.*`pip install"):
+            two_files().build("sm_90")
+
+
+@needs_nvrtc
+def test_the_tuner_builds_its_candidates_together(two_files, monkeypatch, capsys):
+    module = two_files(variants={"N": [1, 2]})
+    gpu = devices.named("cpu")._replace(arch="sm_90")
+    monkeypatch.setattr(devices, "of", lambda *place: gpu)
+    assert Contest(module, "fill", None, torch.device("cpu"))._build(list(module._variants))
+    assert "compiling 2 libraries" in capsys.readouterr().err
 
 
 @needs_nvrtc

@@ -187,6 +187,10 @@ def test_it_travels_with_a_bundle_of_the_winners(paced, run, monkeypatch, capsys
         return
     (paced.root / "op.cpp").unlink()
     assert run() == (2, False)
+    with monkeypatch.context() as patch:  # where there is a compiler, but nothing for it to compile
+        patch.setattr(timing, "card_of", lambda device: "another")
+        assert [run(), run()] == [(2, True), (2, False)]
+    shutil.rmtree(paced.cache)
     paced.write("ops.py", re.sub(r"jitops.Module\(.*", "jitops.load(here / 'lib', 'paced')", declared))
     assert run() == (2, False) and not results(paced.cache)
 
@@ -222,6 +226,14 @@ def test_turned_off_it_runs_a_stored_winner_or_else_the_first_that_builds(paced,
     run()
     monkeypatch.setenv("JITOPS_NO_TUNING", "1")
     assert run() == (2, False)
+
+
+def test_debugging_runs_the_stored_winner_and_times_nothing(paced, run, monkeypatch):
+    run()
+    monkeypatch.setenv("JITOPS_DEBUG", "1")
+    assert run() == (2, False) and len(paced.libraries()) == 3
+    set_up(paced, (2, 4))
+    assert run() == (2, False) and len(results(paced.cache)) == 1
 
 
 def test_a_result_among_only_the_prebuilt_holds_until_more_can_be_built(paced, run, monkeypatch):
