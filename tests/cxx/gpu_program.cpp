@@ -55,4 +55,13 @@ int main() {
   out.data = memory + (1 << 17);
   report(library::attention({stream, allocate}, out, q, q, q, {}, {}, {}, {}, {}, {}, {}, {}, {}, 1, -1, 0,
                             false, 0, 0, false, 0));
+  // The assembly would write all but the first of these as if it were that one.
+  const Tensor heads{memory, bfloat16, Device::rocm(0), {2, 64, 2, 128}};
+  out.shape = heads.shape;
+  for (const std::vector<int64_t>& strides :
+       {std::vector<int64_t>{128, 64, 1}, {64, 128, 1}, {128, 1, 2}, {256, 64, 1}}) {
+    const Tensor lse{memory + (1 << 16), jitops::cxx::float32, Device::rocm(0), {2, 2, 64}, strides};
+    report(library::attention_into(stream, out, lse, heads, heads, heads, {}, {}, {}, {}, {}, {}, {}, {}, {},
+                                   1, -1, 0, false, 0, 0, false, 0));
+  }
 }

@@ -46,6 +46,11 @@ free
 give 1024 on 0 for 5
 launch _ZN5aiter26fmha_fwd_hd128_bf16_causalE on stream 5
 0
+launch _ZN5aiter26fmha_fwd_hd128_bf16_causalE on stream 5
+0
+1 attention_aiter.forward: AITER's assembly needs a contiguous softmax_lse
+1 attention_aiter.forward: AITER's assembly needs a contiguous softmax_lse
+1 attention_aiter.forward: AITER's assembly needs a contiguous softmax_lse
 """
 
 

@@ -33,12 +33,21 @@ void attend(const ForwardParams& p, void* plan, bool diagonal) {
   launch(object, object.heads_first ? Extent(p.heads, blocks, p.batch) : Extent(blocks, p.heads, p.batch), a);
 }
 
+// The objects take only the LSE's stride between heads, and derive the others.
+bool has_dense_lse(const ForwardParams& p) {
+  const int64_t rows = p.queries.rows;
+  return (rows == 1 || p.lse.row_stride == 1) && (p.heads == 1 || p.lse.head_stride == rows) &&
+         (batch_entries(p) == 1 || p.lse.batch_stride == p.heads * rows);
+}
+
 }  // namespace
 }  // namespace aiter
 
 ForwardNeeds accept(const ForwardParams& p) {
   aiter::decline_unless_covered(p, p.extras, p.queries);
   aiter::decline_unless_addressable(p, "out", p.out, p.queries, p.heads, p.head_v);
+  JITOPS_DECLINE_UNLESS(!p.lse.data || aiter::has_dense_lse(p),
+                        "AITER's assembly needs a contiguous softmax_lse");
   return {true, false};
 }
 
