@@ -33,6 +33,17 @@ def _result(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, part: str) -> bytes:
     return content.raw
 
 
+def _misread_file(trace: str) -> bytes | None:
+    """One with a lone carriage return. Only to NVRTC is that no end of a line, so a // would hide code."""
+    with open(trace, "rb") as stream:
+        headers = [note.split(b" ", 4)[4] for note in stream.read().split(b"\0") if note.startswith(b"h ")]
+    for path in filter(os.path.isfile, dict.fromkeys(headers)):
+        with open(path, "rb") as stream:
+            if b"\r" in (text := stream.read()) and text.count(b"\r") != text.count(b"\r\n"):
+                return path
+    return None
+
+
 def _compile(nvrtc: ctypes.CDLL, options: list[str], source: str, output: str) -> int:
     # What Python has read as it started is no input. The tracer takes what follows the source for headers.
     if os.path.exists(trace := os.environ.get("JITOPS_TRACE", "")):
@@ -44,6 +55,9 @@ def _compile(nvrtc: ctypes.CDLL, options: list[str], source: str, output: str) -
     words = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
     status = nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, b"./jitops_unit.cu", 0, None, None)
     status = status or nvrtc.nvrtcCompileProgram(program, len(options), words)
+    if os.path.exists(trace) and (path := _misread_file(trace)):
+        os.write(2, b"%s: error: NVRTC cannot read lines that end in CR alone: save it with LF\n" % path)
+        return 1
     os.write(2, _result(nvrtc, program, "ProgramLog").rstrip(b"\0"))
     is_ptx = output.endswith(".ptx")
     if status or not (image := _result(nvrtc, program, "PTX" if is_ptx else "CUBIN")):

@@ -142,6 +142,14 @@ def test_an_error_names_the_users_file_and_line(project, two_files):
 
 
 @needs_nvrtc
+@pytest.mark.parametrize("name", ["fill.cu", "late/value.h"])
+def test_code_that_nvrtc_would_take_for_a_comment_is_refused(project, two_files, name):
+    path = project.write(name, (project.root / name).read_text() + "// a remark\r__device__ int lost;")
+    with pytest.raises(jitops.BuildError, match=f"sm_90:\n{path}: error: .* end in CR alone"):
+        two_files().build("sm_90")
+
+
+@needs_nvrtc
 @pytest.mark.toolchain("cuda")
 @pytest.mark.slow
 def test_nvcc_comes_first_and_its_entries_serve_a_node_without_it(project, two_files, monkeypatch):
