@@ -71,7 +71,7 @@ USE = "#include <jitops/gpu.h>\nint answer() { return OWN; }\nJITOPS_EXPORT(answ
 
 @pytest.mark.parametrize(("own", "tries"), [(OWN_FUNCTIONS, 1), (OWN_TYPES, 2)], ids=["functions", "types"])
 def test_a_source_keeps_its_own_cuda_names(project, capfd, own, tries):
-    assert jitops.load_inline("own", own + USE).answer() == 63
+    assert jitops.load_inline("own", own + USE, flags=["-DA=1", "-DB=2"]).answer() == 63
     assert capfd.readouterr().err.count("compiling") == tries
 
 

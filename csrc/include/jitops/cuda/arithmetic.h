@@ -52,13 +52,13 @@ struct Number<Type, false> {
 }  // namespace jitops::simt
 
 // Of floats, these ignore a NaN. Two types make them less special than std::min, which thus wins.
-template <class A, class B>
-constexpr auto min(A a, B b) -> typename jitops::simt::Number<decltype(a + b)>::type {
+template <class Left, class Right>
+constexpr auto min(Left a, Right b) -> typename jitops::simt::Number<decltype(a + b)>::type {
   decltype(a + b) x = a, y = b;
   return y < x || x != x ? y : x;
 }
-template <class A, class B>
-constexpr auto max(A a, B b) -> typename jitops::simt::Number<decltype(a + b)>::type {
+template <class Left, class Right>
+constexpr auto max(Left a, Right b) -> typename jitops::simt::Number<decltype(a + b)>::type {
   decltype(a + b) x = a, y = b;
   return y > x || x != x ? y : x;
 }
