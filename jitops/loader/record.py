@@ -96,7 +96,7 @@ def parse(text: str, folder: str) -> Line:
         pairs = tuple((macro, str(value)) for macro, value in variant.items())
         return Line(name, pairs, archs.canonical(fields["arch"]), declaration)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"it is damaged: {error!r}") from None
+        raise ValueError(f"it is damaged: {'it has no ' * isinstance(error, KeyError)}{error}") from None
 
 
 def _lock(stream: BinaryIO) -> None:

@@ -142,10 +142,12 @@ class Contest:
             return Ranking(built, is_final=False)  # the arguments are at fault, and the call will say how
         ranked = sorted(seconds, key=seconds.__getitem__)
         unusable = {each: self._failures[each] for each in candidates if each in self._failures}
-        self._report(question, ranked[0], seconds, failed | {v: f.reason for v, f in unusable.items()})
-        lacks_some = not self._declaration.sources and len(candidates) < len(question.candidates)
-        is_partial = lacks_some or any(failure.is_unbuilt for failure in unusable.values())
-        self._store(question, seconds, ranked[0], is_partial)
+        broken = {each: failure.reason for each, failure in unusable.items() if not failure.is_unbuilt}
+        unbuilt = len(unusable) - len(broken)
+        if not self._declaration.sources:
+            unbuilt += len(question.candidates) - len(candidates)
+        self._report(question, ranked[0], seconds, failed | broken, unbuilt)
+        self._store(question, seconds, ranked[0], is_partial=unbuilt > 0)
         if has_compiled:
             self._library(ranked[0]).count_as_compiled()
         return Ranking([*ranked, *failed], is_final=True)
@@ -202,12 +204,15 @@ class Contest:
         winner: Variant,
         seconds: dict[Variant, float],
         failed: dict[Variant, str],
+        unbuilt: int,
     ) -> None:
         for variant, reason in failed.items():
             messages.say(f"tuning {question.op} skips {describe_variant(variant)}: {_gist(reason)}")
         messages.say(
             f"tuned {question.op} for {question.key}: {describe_variant(winner)} takes "
             f"{seconds[winner] * 1e6:,.1f} us, the best of {len(seconds)}"
+            + f", with {unbuilt} more that cannot be built here"
+            * bool(unbuilt)
         )
 
     def _warn(self, why: str) -> None:

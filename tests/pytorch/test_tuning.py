@@ -236,11 +236,13 @@ def test_debugging_runs_the_stored_winner_and_times_nothing(paced, run, monkeypa
     assert run() == (2, False) and len(results(paced.cache)) == 1
 
 
-def test_a_result_among_only_the_prebuilt_holds_until_more_can_be_built(paced, run, monkeypatch):
+def test_a_result_among_only_the_prebuilt_holds_until_more_can_be_built(paced, run, monkeypatch, capsys):
     shutil.rmtree(paced.module().variant(DTYPE="float32", PACE=2).build("cpu").parent)
     with monkeypatch.context() as patch:
         patch.setenv("JITOPS_NO_BUILD", "1")
-        assert [run(), run()] == [(1, True), (1, False)]
+        assert afresh(paced)(torch.zeros(8)).item() == 1
+        [said] = capsys.readouterr().err.splitlines()
+        assert said.endswith("the best of 1, with 1 more that cannot be built here") and run() == (1, False)
     assert [run(), run()] == [(2, True), (2, False)]
 
 
