@@ -16,7 +16,7 @@ from pathlib import Path
 import jitops
 from jitops import devices
 from jitops.base import archs, paths, rocm
-from jitops.cxx.elf import Elf
+from jitops.build.elf import Elf
 
 SOURCES = Path(__file__).parent / "cxx_calls"
 VARIANTS = ("DTYPE=bfloat16", "HEAD_QK=128", "ROUNDING=fp32")

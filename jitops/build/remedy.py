@@ -6,10 +6,8 @@ compiler they are variables of some other file, so the linker must be given each
 """
 
 import re
-import struct
-from collections.abc import Iterator
 
-from jitops.build import flags, messages, portability
+from jitops.build import elf, flags, messages, portability
 from jitops.build.recipe import SOURCE_SUFFIXES
 from jitops.build.workspace import Workspace
 
@@ -21,7 +19,6 @@ _UNDEFINED = re.compile(
     r"|(\w+)(?:@\S*)?: TLS reference in"
 )
 _OWN_NAMES = "-DJITOPS_OWN_CUDA_NAMES"
-_SYMBOL_TABLE, _THREAD_LOCAL = 2, 6  # ELF's SHT_SYMTAB and STT_TLS
 
 
 class Remedy:
@@ -82,13 +79,6 @@ def _extern_shared(workspace: Workspace, log: str) -> dict[str, str]:
     }
 
 
-def _undefined_thread_locals(image: bytes) -> Iterator[str]:
-    if not image.startswith(b"\x7fELF\x02\x01"):  # such as the bitcode of -flto
-        return
-    first, count = struct.unpack_from("<40xQ12xH", image)
-    sections = [struct.unpack_from("<4xI16xQQI", image, first + 64 * index) for index in range(count)]
-    for _, start, size, names in (section for section in sections if section[0] == _SYMBOL_TABLE):
-        for name, kind, defined_in in struct.iter_unpack("<IBxH16x", image[start : start + size]):
-            if kind & 0xF == _THREAD_LOCAL and not defined_in:
-                begin = sections[names][1] + name
-                yield image[begin : image.index(0, begin)].decode(errors="replace")
+def _undefined_thread_locals(image: bytes) -> list[str]:
+    symbols = elf.Elf(image).symbols if image.startswith(elf.MAGIC) else []  # -flto makes bitcode
+    return [symbol.name for symbol in symbols if symbol.is_thread_local and not symbol.is_defined]

@@ -14,6 +14,8 @@ from jitops.build.recipe import Recipe
 
 if TYPE_CHECKING:
     from jitops.build.nvrtc import Install
+else:  # a NamedTuple would compile a quoted annotation, which costs a cache hit a tenth of its time
+    Install = object
 
 NVRTC = "NVRTC"  # find() takes this beside the backends, for "cuda" means nvcc
 COMPILER_LAUNCHERS = ("ccache", "sccache", "distcc")
@@ -32,7 +34,7 @@ class Toolchain(NamedTuple):
     names_host: bool  # whether nvcc is told its host compiler
     scripts: tuple[str, ...]  # the wrappers in those commands
     gcc_version: str  # of the host compiler; empty if it is not gcc
-    nvrtc: "Install | None" = None  # if so, `compiler` is the host's, and compiles no device code
+    nvrtc: Install | None = None  # if so, `compiler` is the host's, and compiles no device code
 
     @property
     def is_nvcc(self) -> bool:

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from jitops.base import paths, settings
 from jitops.base.errors import BuildError
-from jitops.build import commands, embedding, messages
+from jitops.build import commands, elf, embedding, messages
 from jitops.build.inputs import Inputs
 from jitops.build.toolchains import Toolchain
-from jitops.cxx import elf
 from jitops.cxx.parts import Part
 
 _OF_GPU_RUNTIME = re.compile(r"_*(cuda|hip)[A-Z]\w*")

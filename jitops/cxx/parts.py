@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jitops.base.errors import BuildError, Error
-from jitops.build import builder, toolchains
+from jitops.build import builder, elf, toolchains
 from jitops.build.recipe import Recipe
 from jitops.build.toolchains import Toolchain
-from jitops.cxx import elf
 
 _ENTRY_POINTS = ("jitops_library", "jitops_names", "jitops_take_error")
 _ALIASED = ("jitops_extern_shared", "jitops_no_initialiser")  # see jitops/build/remedy.py

@@ -8,7 +8,7 @@ from typing import NamedTuple
 MAGIC = b"\x7fELF\x02\x01"
 _SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")
 _SYMBOL_TABLE, _GROUP = 2, 17
-_FUNCTION = 2
+_FUNCTION, _THREAD_LOCAL = 2, 6
 
 
 class _Section(NamedTuple):
@@ -43,6 +43,10 @@ class Symbol(NamedTuple):
     @property
     def is_global(self) -> bool:
         return self.info >> 4 != 0
+
+    @property
+    def is_thread_local(self) -> bool:
+        return self.info & 15 == _THREAD_LOCAL
 
     @property
     def is_visible_function(self) -> bool:
