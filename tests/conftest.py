@@ -19,6 +19,9 @@ def pytest_addoption(parser):
     )
     parser.addoption("--slow", action="store_true", help="also run the long builds, as CI does")
     parser.addoption(
+        "--every-variant", action="store_true", help="with --slow, build float16's for gfx950 too"
+    )
+    parser.addoption(
         "--host-arch", default="cpu", help="run host tensors on this arch: cpu_wave64, or an emulated GPU's"
     )
     parser.addoption(
@@ -38,6 +41,9 @@ def pytest_cmdline_main(config):
     is_default = getattr(config.option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
     if is_default and not (config.option.file_or_dir or config.option.keyword or config.option.usepdb):
         config.option.numprocesses = min(ninja.default_jobs(), 8)
+    # A few tests take far longer than the rest, which would leave the other workers idle.
+    if getattr(config.option, "numprocesses", 0) and config.option.dist == "no":
+        config.option.dist = "worksteal"
 
 
 def pytest_configure(config):

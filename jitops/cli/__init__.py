@@ -44,6 +44,7 @@ def _add_building(command: argparse.ArgumentParser) -> None:
         metavar="N",
         help="compilers at once (default: MAX_JOBS, or what cores and memory allow)",
     )
+    _add_variant_filter(command)
 
 
 def _add_variant_filter(command: argparse.ArgumentParser) -> None:
@@ -92,7 +93,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write them in")
     _add_building(export)
-    _add_variant_filter(export)
     export.add_argument(
         "--cxx", action="store_true", help="write one C++ library, its header and a CMake package instead"
     )

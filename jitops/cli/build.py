@@ -14,7 +14,7 @@ from jitops.base.errors import ToolchainError
 from jitops.build import builder, messages
 from jitops.build.entry import Entry
 from jitops.build.recipe import Recipe
-from jitops.cli import registry, replay
+from jitops.cli import filters, registry, replay
 from jitops.families.attention.aiter import catalogue, folder, store
 from jitops.loader import variants
 from jitops.loader.declaration import Declaration
@@ -48,6 +48,7 @@ def chosen(arguments: argparse.Namespace) -> Iterator[Choice]:
     declares = arguments.modules or arguments.all or arguments.aiter_asm is not None
     if not declares and arguments.record is None:
         raise ValueError(f"name the modules or files to {arguments.command}, or pass --all or --from FILE")
+    filters.parse(arguments.variant)  # before any file is run
     archs = devices.expand_archs(arguments.arch) if declares or arguments.arch else []
     images = {} if arguments.aiter_asm is None else _aiter_images(arguments.aiter_asm, archs)
     problems: list[str] = []
@@ -62,7 +63,7 @@ def chosen(arguments: argparse.Namespace) -> Iterator[Choice]:
         recipes = recipes_for(declarations, archs, arguments.all)
         if arguments.record is not None:
             recipes += replay.recipes(arguments.record, archs if arguments.arch else [], problems)
-        yield Choice(declarations, list(dict.fromkeys(recipes)), problems)
+        yield Choice(declarations, filters.keep(list(dict.fromkeys(recipes)), arguments.variant), problems)
 
 
 def run(arguments: argparse.Namespace) -> int:

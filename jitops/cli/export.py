@@ -11,7 +11,7 @@ from jitops.base.errors import Error
 from jitops.build import builder, bundle_export
 from jitops.build.bundle import Library
 from jitops.build.recipe import Recipe
-from jitops.cli import build, filters
+from jitops.cli import build
 from jitops.families.attention.aiter import catalogue
 from jitops.loader.declaration import Declaration
 
@@ -24,12 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--name is for the library that --cxx makes")
     if not arguments.output:
         raise ValueError("-o takes the folder to write in")
-    filters.parse(arguments.variant)
     output = Path(arguments.output).expanduser().absolute()
     with build.chosen(arguments) as (declarations, recipes, problems):
         if problems:
             raise Error("nothing was exported, since some of it is missing")
-        if not (recipes := filters.keep(recipes, arguments.variant)):
+        if not recipes:
             raise ValueError("there is no library to export")
         if arguments.cxx:
             from jitops.cxx.export import export

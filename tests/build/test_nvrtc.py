@@ -210,8 +210,8 @@ def test_nvrtc_ends_with_the_process_that_waits_for_it(project, two_files, tmp_p
 
 @needs_nvrtc
 @pytest.mark.slow
-def test_every_shipped_module_compiles(two_files, shared_cache, monkeypatch):
-    monkeypatch.setenv("JITOPS_CACHE_DIR", shared_cache["JITOPS_CACHE_DIR"])
+def test_every_shipped_module_compiles(monkeypatch):
+    monkeypatch.setenv("JITOPS_NVRTC", "1")
     for module in registry.shipped_modules():
         if module._declaration.supports("sm_90"):
             library = module.variant(**module.variants[0]).build("sm_90")

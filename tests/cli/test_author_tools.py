@@ -62,7 +62,7 @@ def test_doctor_names_the_cure_for_what_is_missing(project):
 
 @pytest.mark.slow
 def test_check_reports_a_miss_then_a_hit(project, device):
-    first, second = (project.cli("check", "rmsnorm", "--device", device).stdout for _ in range(2))
+    first, second = (project.cli("check", "merge_states", "--device", device).stdout for _ in range(2))
     assert " miss " in first and " miss " not in second and second.endswith(" 0 failed\n")
 
 

@@ -11,16 +11,19 @@ from support.amd_code_rules import NATIVE_FP8, faults_of
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", [on("hip", "gfx950")])
-def test_all_builds_every_variant_of_every_shipped_module(project, arch):
-    command = [sys.executable, "-m", "jitops", "build", "--all", "--arch", arch]
-    result = finish(project.start(command=command), timeout=1500)
+def test_all_builds_every_variant_of_every_shipped_module(project, request, arch):
+    # Those of float16 take nearly half of the time, and the sample for gfx942 is of them.
+    dtypes = ["bfloat16", "float32", *["float16"] * request.config.getoption("--every-variant")]
+    arguments = ["build", "--all", "--arch", arch, f"--variant=DTYPE={','.join(dtypes)}"]
+    result = finish(project.start(command=[sys.executable, "-m", "jitops", *arguments]), timeout=1500)
     shipped = [declaration for declaration in registry.shipped() if declaration.supports(arch)]
-    variants = sorted((d.name, str(dict(variant))) for d in shipped for variant in d.variants)
+    every = [(d.name, dict(variant)) for d in shipped for variant in d.variants]
+    variants = sorted((name, str(each)) for name, each in every if each.get("DTYPE", "float32") in dtypes)
     records = project.listing()
     assert sorted((record["module"], str(record["variant"])) for record in records) == variants
     assert all(record["arch"] == arch and record["current"] for record in records)
     assert f"[{len(variants)}/{len(variants)}] built" in result.stdout and "skipping" not in result.stderr
-    again = project.cli("build", "--all", "--arch", arch)
+    again = project.cli(*arguments)
     assert again.stdout.startswith(f"0 built, {len(variants)} up to date") and not again.compiled
     for record in records:
         assert not faults_of(record["path"], record["module"], record["variant"], arch), record
@@ -31,7 +34,8 @@ def test_all_builds_every_variant_of_every_shipped_module(project, arch):
 def test_a_sample_of_each_shipped_module_has_good_machine_code_for_gfx942():
     for module in registry.shipped_modules():
         if module._declaration.supports("gfx942"):
-            variant = next(v for v in module.variants if v.get("CODE") in (None, NATIVE_FP8["gfx942"]))
+            wanted = {"DTYPE": "float16", "CODE": NATIVE_FP8["gfx942"]}
+            variant = next(v for v in module.variants if all(wanted.get(m, v[m]) == v[m] for m in v))
             library = module.variant(**variant).build("gfx942")
             assert not faults_of(library, module._declaration.name, variant, "gfx942"), library
 

@@ -38,12 +38,14 @@ def second(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def prefix(tmp_path_factory, second):
+def prefix(tmp_path_factory, second, shared_cache):
     """Two libraries, and a file of the user's, in one folder."""
     prefix = tmp_path_factory.mktemp("prefix")
     (prefix / "include").mkdir()
     (prefix / "include/mine.h").write_text("// the user's")
-    cxx.export(cxx.HERE / "user_ops.py", "--arch=cpu", "--name=first", "-o", prefix)
+    # In a process of its own, since other tests declare ops of one of its modules.
+    options = ["--cxx", "--arch=cpu", "--name=first", "-o", prefix]
+    second.cli("export", cxx.HERE / "user_ops.py", *options, env=shared_cache)
     cxx.export(second.root / "ops.py", "--arch=cpu", "--name=second", "-o", prefix)
     return prefix
 
