@@ -61,21 +61,16 @@ def microseconds(case: Case) -> dict[str, float]:
         if _runs_here(name, function, sets[0])
     }
     samples: dict[str, list[float]] = {name: [] for name in graphs}
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     order = random.Random(0)
     for _ in range(_ROUNDS):
         # Shuffled, since a contender inherits the clock that the one before it left.
         for name, graph in order.sample(list(graphs.items()), len(graphs)):
-            graph.replay()  # keeps the GPU busy while the timed replay is queued
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            samples[name].append(start.elapsed_time(end) * 1e3 / calls)
+            samples[name].append(_replayed_ms(graph, 1, 1) * 1e3 / calls)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def _replayed_ms(graph: torch.cuda.CUDAGraph, unmeasured: int, measured: int) -> float:
+    """The unmeasured replays keep the GPU busy while the others are queued."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for replay in range(unmeasured + measured):
         if replay == unmeasured:

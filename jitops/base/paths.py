@@ -10,6 +10,10 @@ CSRC = _PACKAGED_CSRC if os.path.isdir(_PACKAGED_CSRC) else os.path.join(os.path
 INCLUDE = os.path.join(CSRC, "include")
 
 
+def is_in_package(path: str | None) -> bool:
+    return (path or "").startswith(os.path.join(PACKAGE, ""))
+
+
 def in_wheels(pattern: str) -> list[str]:
     import glob
 

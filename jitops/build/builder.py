@@ -168,9 +168,8 @@ class _Builder:
                     cache=self.cache if self.cache.isprintable() else None,
                     follows_another=index > 0,
                 )
+                target.remedy.apply(workspace)
                 staged.append((target, workspace))
-        for target, workspace in staged:
-            target.remedy.apply(workspace)
         for outcome in ninja.run(scratch, [space for _, space in staged]) if staged else ():
             target, workspace = staged[outcome.workspace]
             if settings.verbose():

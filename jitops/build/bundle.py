@@ -17,8 +17,8 @@ import jitops
 from jitops.base import settings
 from jitops.base.errors import NotBuiltError
 from jitops.build import bundle_sources
-from jitops.build.inputs import digest_of
-from jitops.build.recipe import Recipe, Variant, describe_variant
+from jitops.build.inputs import digest_of, remove_checksum
+from jitops.build.recipe import Recipe, Variant, describe_module, describe_variant
 
 FORMAT = 1
 INDEX = "jitops-bundle.json"
@@ -63,8 +63,7 @@ class Library(NamedTuple):
         return tuple(self.facts["variant"].items())
 
     def __str__(self) -> str:
-        variant = f"[{describe_variant(self.variant)}]" if self.variant else ""
-        return f"{self.module}{variant} for {self.arch}"
+        return f"{describe_module(self.module, self.variant)} for {self.arch}"
 
     def verify(self) -> None:
         """A library that is cut short would kill the process that maps it."""
@@ -91,7 +90,7 @@ def index_of(folder: str) -> Index:
             f"the bundle in {folder} has format {found['format']}, and jitops {jitops.__version__} reads "
             f"format {FORMAT}: upgrade jitops"
         )
-    if found.pop("checksum", None) != digest_of(found):
+    if not remove_checksum(found):
         raise Damaged(f"{path} is damaged")
     modules: Index = found["modules"]
     return modules

@@ -8,7 +8,7 @@ from jitops.base import settings
 from jitops.build import bundle_folder, bundle_sources, lookup, messages, tuned
 from jitops.build.bundle import Library
 from jitops.build.entry import Entry
-from jitops.build.inputs import digest_of
+from jitops.build.inputs import digest_of, with_checksum
 from jitops.build.recipe import Recipe
 
 # Today's recipes for a library of an earlier export: none if its variant is gone, None if that is unknown.
@@ -121,5 +121,4 @@ def _add_tuning(
 def _without_paths(result: tuned.Result) -> object:
     """A bundle's results are for its own libraries, so they need not name the builder's files."""
     code: object = {**result.facts["code"], "inputs": None, "files": {}}
-    facts = {**result.facts, "code": code, "roots": {}, "declared_in": None}
-    return {**facts, "checksum": digest_of(facts)}
+    return with_checksum({**result.facts, "code": code, "roots": {}, "declared_in": None})

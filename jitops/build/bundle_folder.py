@@ -11,7 +11,7 @@ from typing import Any
 
 from jitops.build import bundle
 from jitops.build.bundle import Index, Library
-from jitops.build.inputs import digest_of
+from jitops.build.inputs import digest_of, with_checksum
 
 _LOCK, _STAGING = ".jitops-export.lock", ".jitops-export"
 # In the staging folder: the files that an export has placed or is replacing, for whoever tidies up after it.
@@ -67,7 +67,7 @@ def replace(
         _place(staging, Path(folder, name), Path(original).read_bytes())
     for name, value in texts.items():
         _place(staging, Path(folder, name), _json(value))
-    _place(staging, Path(folder, bundle.INDEX), _json({**top, "checksum": digest_of(top)}))
+    _place(staging, Path(folder, bundle.INDEX), _json(with_checksum(top)))
 
 
 def _listing(libraries: list[Library]) -> dict[str, Any]:

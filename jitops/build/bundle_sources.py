@@ -119,7 +119,7 @@ class _Labels:
         self._inputs = inputs
         self._by_folder = {folder.rstrip("/"): root for root, folder in reversed(list(roots.items()))}
         # jitops' headers are part of the shipped ops' sources. To other modules they are a toolchain's.
-        self._ours_count = inputs.recipe.sources[0].path.startswith(f"{paths.CSRC}/ops/")
+        self._ours_count = inputs.recipe.has_shipped_sources
         self._ours = os.path.join(os.path.realpath(paths.INCLUDE), "")
 
     def translate(self, label: str) -> str | None:

@@ -50,7 +50,7 @@ def check_nvcc_text(what: str, text: str, cure: str) -> None:
 
 
 def _source_command(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[str]:
-    """It ends with the staged source, and lacks the stage and the output."""
+    """It lacks the source, the stage and the output."""
     recipe, source = inputs.recipe, unit.source
     device_language = source.suffix in DEVICE_SUFFIXES
     preludes = [*([f"jitops/{DEVICE_PRELUDE}"] if device_language else []), DEFINES_HEADER]
@@ -73,7 +73,6 @@ def _source_command(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[st
         *(beside if source.directory and not source.is_includable else []),
         *(word for prelude in preludes for word in ("-include", prelude)),
         *_user_flags(inputs, toolchain),
-        unit.staged,
     ]
 
 
@@ -87,9 +86,9 @@ def device_command(inputs: Inputs, toolchain: Toolchain, unit: Unit) -> list[str
         options += _includes(inputs)
     else:
         stage = [
-            flag for flag in flags.for_device_only(arch) if unit.code_object or not flag.startswith("-D")
+            flag for flag in flags.for_device_only(arch) if unit.code_object or flag != flags.CODE_OBJECT
         ]
-        options = [*_source_command(inputs, toolchain, unit)[:-1], *stage]
+        options = [*_source_command(inputs, toolchain, unit), *stage]
     return [*options, unit.staged, "-o", unit.output]
 
 
@@ -101,7 +100,7 @@ def compile_steps(inputs: Inputs, toolchain: Toolchain, unit: Unit, *, with_depf
         return [Step(unit.output, device_command(inputs, toolchain, unit), unit.staged, f"{unit.output}.d")]
     if unit.source.suffix in ASSEMBLY_SUFFIXES:
         return [Step(unit.output, device_command(inputs, toolchain, unit), unit.staged)]
-    common = _source_command(inputs, toolchain, unit)
+    common = [*_source_command(inputs, toolchain, unit), unit.staged]
     launcher = _launcher()
     stage = flags.for_device_only(recipe.arch) if unit.code_object else ["-c"]
     if "-c" not in stage and launcher and os.path.basename(launcher[0]) == "ccache":

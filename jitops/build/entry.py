@@ -6,7 +6,7 @@ import os
 from typing import Any, NamedTuple
 
 from jitops.build.footprint import Footprint
-from jitops.build.inputs import digest_of
+from jitops.build.inputs import remove_checksum, with_checksum
 
 FORMAT = 2
 # Format 1 does not say where the compiler looked in vain, so its entries are listed and cleaned, but not run.
@@ -48,7 +48,7 @@ def write(directory: str, facts: dict[str, Any], library: bytes) -> None:
     name = f"{facts['module']}.so"
     described = {"name": name, "bytes": len(library), "sha256": hashlib.sha256(library).hexdigest()}
     manifest = {"format": FORMAT, **facts, "library": described}
-    text = json.dumps({**manifest, "checksum": digest_of(manifest)}, indent=1)
+    text = json.dumps(with_checksum(manifest), indent=1)
     sharing.write(os.path.join(directory, name), library)
     sharing.write(os.path.join(directory, MANIFEST), text.encode())
 
@@ -63,7 +63,7 @@ def read(directory: str) -> Entry:
         raise DamagedEntry("its manifest is garbled")
     if manifest["format"] not in _KNOWN_FORMATS:
         raise ForeignEntry(f"its format is {manifest['format']}, not {FORMAT}")
-    if manifest.pop("checksum", None) != digest_of(manifest):
+    if not remove_checksum(manifest):
         raise DamagedEntry("its manifest fails its checksum")
     return Entry(directory, manifest)
 

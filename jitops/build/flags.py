@@ -9,6 +9,7 @@ _HOST = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 FOR_GCC = ("-fno-canonical-system-headers", "-fmax-errors=50")
 # Stand-ins for <cuda_fp16.h> and its kin, found after the user's folders and before an installed toolkit's.
 CUDA_HEADERS = "-isystemjitops/jitops/cuda/headers"
+CODE_OBJECT = "-DJITOPS_CODE_OBJECT=1"
 
 
 def sm_name(arch: str) -> str:
@@ -55,7 +56,7 @@ def for_device_only(arch: str) -> list[str]:
         "hip": ["-c", "--offload-device-only", "--no-gpu-bundle-output"],
         "cpu": ["-c"],
     }
-    return [*output[archs.backend_of(arch)], "-DJITOPS_CODE_OBJECT=1"]
+    return [*output[archs.backend_of(arch)], CODE_OBJECT]
 
 
 def for_assembly(arch: str) -> list[str]:

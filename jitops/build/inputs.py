@@ -29,6 +29,15 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def with_checksum(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {**stored, "checksum": digest_of(stored)}
+
+
+def remove_checksum(stored: dict[str, Any]) -> bool:
+    """Says whether it was right."""
+    return bool(stored.pop("checksum", None) == digest_of(stored))
+
+
 def description_key(module: str, description: Mapping[str, Any]) -> str:
     return f"{module}-{digest_of(description)[:32]}"
 

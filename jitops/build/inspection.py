@@ -1,6 +1,6 @@
 """A library's device code, compiled once more for people to read: a cache keeps no PTX and no report."""
 
-import re
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -85,7 +85,7 @@ def device_code(recipe: Recipe, shown: str = "") -> list[DeviceCode]:
 
 
 def _disassembler(toolchain: Toolchain) -> list[str]:
-    beside = re.sub(r"[^/]*$", "", toolchain.compiler[0])
+    beside = os.path.join(os.path.dirname(toolchain.compiler[0]), "")
     # With line information, each shows it.
     if toolchain.backend == "hip":
         if found := which(f"{beside}llvm-objdump") or which("llvm-objdump"):

@@ -65,7 +65,7 @@ def _toolchain_of_a_call(recipe: Recipe) -> Toolchain | None:
 
 def required_toolchain(backend: str) -> Toolchain | None:
     """The same for an entry whose recipe is unknown. `backend` is toolchains.NVRTC if that built it."""
-    if backend == toolchains.NVRTC and toolchains.has_nvcc() and not settings.prefers_nvrtc():
+    if backend == toolchains.NVRTC and not toolchains.is_nvrtc_first():
         backend = "cuda"
     return None if settings.no_build() else toolchains.find_or_none(backend)
 

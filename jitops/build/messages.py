@@ -1,7 +1,6 @@
 """What the loader tells its user."""
 
 import contextlib
-import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ def say(text: str) -> None:
 
 
 def build_command(recipe: Recipe) -> str:
-    shipped = (recipe.declared_in or "").startswith(os.path.join(paths.PACKAGE, ""))
+    shipped = paths.is_in_package(recipe.declared_in)
     target = recipe.module if shipped else recipe.declared_in or "FILE.py"
     return shlex.join(["jitops", "build", target, "--arch", recipe.arch])
 

@@ -101,6 +101,6 @@ def options(install: Install, arch: str) -> list[str]:
         # It would start the driver to reach a cache of its own.
         *(["--no-cache"] if install.version >= (12, 9) else []),
         *flags.target_macros(arch),
-        "-DJITOPS_CODE_OBJECT=1",
+        flags.CODE_OBJECT,
         "--pre-include=jitops/nvrtc/prelude.h",
     ]

@@ -18,6 +18,10 @@ def describe_variant(variant: Variant) -> str:
     return ",".join(f"{macro}={value}" for macro, value in variant)
 
 
+def describe_module(module: str, variant: Variant) -> str:
+    return f"{module}[{describe_variant(variant)}]" if variant else module
+
+
 class Source(NamedTuple):
     directory: str | None  # None for inline text
     name: str
@@ -56,12 +60,15 @@ class Recipe(NamedTuple):
         return archs.backend_of(self.arch)
 
     @property
+    def has_shipped_sources(self) -> bool:
+        return self.sources[0].path.startswith(f"{paths.CSRC}/ops/")
+
+    @property
     def bundle(self) -> str | None:
         """The folder of the bundle that is searched before the caches."""
-        if self.prebuilt or not self.sources[0].path.startswith(f"{paths.CSRC}/ops/"):
+        if self.prebuilt or not self.has_shipped_sources:
             return self.prebuilt
         return paths.shipped_bundle()
 
     def __str__(self) -> str:
-        variant = f"[{describe_variant(self.variant)}]" if self.variant else ""
-        return f"{self.module}{variant} for {self.arch}"
+        return f"{describe_module(self.module, self.variant)} for {self.arch}"

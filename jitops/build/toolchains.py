@@ -99,9 +99,13 @@ def _lack_of_nvcc() -> str:
     return ""
 
 
+def is_nvrtc_first() -> bool:
+    return not has_nvcc() or settings.prefers_nvrtc()
+
+
 def preferred(backend: str) -> Toolchain:
     """As find(), but for CUDA it is NVRTC where that is asked for or there is no nvcc."""
-    if backend != "cuda" or (has_nvcc() and not settings.prefers_nvrtc()):
+    if backend != "cuda" or not is_nvrtc_first():
         return find(backend)
     try:
         return find(NVRTC)
@@ -145,8 +149,7 @@ def ask_early(backend: str) -> None:
     """Lets the compilers answer while the caller does other work, before a process's first find()."""
     if not (_known or _asked_early):
         with contextlib.suppress(ToolchainError):
-            is_host_alone = backend == "cuda" and (settings.prefers_nvrtc() or not has_nvcc())
-            choice = _choose("cpu" if is_host_alone else backend)
+            choice = _choose("cpu" if backend == "cuda" and is_nvrtc_first() else backend)
             _asked_early[os.getpid(), choice] = _ask_versions(choice)
 
 

@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 from jitops.base import limits
 from jitops.base.errors import Error
 from jitops.build import entry, inventory, layout
-from jitops.build.inputs import Files, Inputs, description_key, digest_of, read
+from jitops.build.inputs import (
+    Files,
+    Inputs,
+    description_key,
+    digest_of,
+    read,
+    remove_checksum,
+    with_checksum,
+)
 from jitops.build.recipe import Recipe, Variant
 
 FORMAT = 1
@@ -131,7 +139,7 @@ def store(
     folder, name = layout.tuned(root, question.arch, question.name), f"{digest_of(code)[:16]}.json"
     private = publish.private_directory(root, question.arch)
     try:
-        text = json.dumps({**facts, "checksum": digest_of(facts)}, indent=1)
+        text = json.dumps(with_checksum(facts), indent=1)
         sharing.write(os.path.join(private, name), text.encode())
         sharing.make_directory(root, folder)
         os.replace(os.path.join(private, name), os.path.join(folder, name))
@@ -167,7 +175,7 @@ def _in_folder(folder: str, module: str, arch: str) -> Iterator[Result]:
                 content = stream.read()
             facts = json.loads(content)
             is_foreign = isinstance(facts["format"], int) and facts["format"] != FORMAT
-            is_sound = facts["format"] == FORMAT and facts.pop("checksum", None) == digest_of(facts)
+            is_sound = facts["format"] == FORMAT and remove_checksum(facts)
         except OSError:
             continue
         except (ValueError, LookupError, TypeError):

@@ -48,7 +48,7 @@ def chosen(arguments: argparse.Namespace) -> Iterator[Choice]:
     declares = arguments.modules or arguments.all or arguments.aiter_asm is not None
     if not declares and arguments.record is None:
         raise ValueError(f"name the modules or files to {arguments.command}, or pass --all or --from FILE")
-    filters.parse(arguments.variant)  # before any file is run
+    wanted = filters.parse(arguments.variant)  # before any file is run
     archs = devices.expand_archs(arguments.arch) if declares or arguments.arch else []
     images = {} if arguments.aiter_asm is None else _aiter_images(arguments.aiter_asm, archs)
     problems: list[str] = []
@@ -63,12 +63,12 @@ def chosen(arguments: argparse.Namespace) -> Iterator[Choice]:
         recipes = recipes_for(declarations, archs, arguments.all)
         if arguments.record is not None:
             recipes += replay.recipes(arguments.record, archs if arguments.arch else [], problems)
-        yield Choice(declarations, filters.keep(list(dict.fromkeys(recipes)), arguments.variant), problems)
+        yield Choice(declarations, filters.keep(list(dict.fromkeys(recipes)), wanted), problems)
 
 
 def run(arguments: argparse.Namespace) -> int:
     with contextlib.suppress(_AiterFailed), chosen(arguments) as choice:
-        failed = build_recipes(choice.recipes, arguments.jobs)
+        _, failed = build_recipes(choice.recipes, arguments.jobs)
         if any(target.recipe.module in (catalogue.FORWARD, catalogue.BACKWARD) for target in failed):
             raise _AiterFailed
     return 1 if failed or choice.problems else 0
@@ -100,8 +100,10 @@ def recipes_for(declarations: list[Declaration], archs: list[str], is_all: bool)
     return list(dict.fromkeys(recipes))
 
 
-def build_recipes(recipes: list[Recipe], jobs: int | None) -> list[builder.Target]:
-    """Prints its progress and errors, and returns those that failed."""
+def build_recipes(
+    recipes: list[Recipe], jobs: int | None
+) -> tuple[list[builder.Target], list[builder.Target]]:
+    """Prints its progress and errors. Returns every target, and those that failed."""
     started = time.monotonic()
     finished: list[builder.Target] = []
 
@@ -121,4 +123,4 @@ def build_recipes(recipes: list[Recipe], jobs: int | None) -> list[builder.Targe
     built = sum(target.attempts > 0 for target in targets if isinstance(target.outcome, Entry))
     cached = len(targets) - len(failed) - built
     print(f"{built} built, {cached} up to date, {len(failed)} failed, in {settings.cache_dir()}")
-    return failed
+    return targets, failed

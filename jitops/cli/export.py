@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from jitops.base.errors import Error
-from jitops.build import builder, bundle_export
+from jitops.build import bundle_export, tuned
 from jitops.build.bundle import Library
 from jitops.build.recipe import Recipe
 from jitops.cli import build
@@ -54,9 +54,10 @@ def _export_bundle(
     recipes: list[Recipe], declarations: list[Declaration], folder: str, jobs: int | None
 ) -> None:
     bundle_export.check(folder, recipes)
-    if build.build_recipes(recipes, jobs):
+    targets, failed = build.build_recipes(recipes, jobs)
+    if failed:
         raise Error(f"nothing was exported, and {folder} is as it was")
-    built = {target.recipe: target.result() for target in builder.build(recipes, jobs=jobs)}
+    built = {target.recipe: target.result() for target in targets}
     _report(bundle_export.export(folder, built, partial(recipes_of, declarations)), folder)
 
 
@@ -68,7 +69,7 @@ def _report(libraries: Sequence[Library], folder: str) -> None:
             newest[family.decode()] = max(newest.get(family.decode(), []), numbers)
     count, results = len(libraries), sum(len(library.facts["tuned"]) for library in libraries)
     size = sum(library.facts["bytes"] for library in libraries) / (1 << 20)
-    tuning = f" and {results} tuning result{'s' * (results != 1)}" * bool(results)
+    tuning = f" and {tuned.count_text(results)}" * bool(results)
     print(f"Exported {count} {'library' if count == 1 else 'libraries'} ({size:.1f} MiB){tuning} to {folder}")
     needs = [f"{family}_{'.'.join(map(str, numbers))}" for family, numbers in sorted(newest.items())]
     print(f"Needed to run: Linux on {os.uname().machine}" + f", with {', '.join(needs)}" * bool(needs))

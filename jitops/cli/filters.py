@@ -18,9 +18,8 @@ def parse(options: Iterable[str]) -> Wanted:
     return wanted
 
 
-def keep(recipes: Sequence[Recipe], options: Iterable[str]) -> list[Recipe]:
+def keep(recipes: Sequence[Recipe], wanted: Wanted) -> list[Recipe]:
     """The recipes whose macros have the wanted values. A macro that a recipe lacks does not count."""
-    wanted = parse(options)
     for macro, values in wanted.items():
         _require_known(macro, values, recipes)
     kept = [

@@ -54,9 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _recipes(arguments: argparse.Namespace, chosen: list[str]) -> list[Recipe]:
     """With no --variant, one of each declaration, since each is a compilation."""
-    wanted = filters.parse(arguments.variant or [])
+    wanted = filters.parse(arguments.variant)
     declarations = [_offering(declaration, wanted) for declaration in registry.named(arguments.modules)]
-    recipes = filters.keep(build.recipes_for(declarations, chosen, is_all=False), arguments.variant or [])
+    recipes = filters.keep(build.recipes_for(declarations, chosen, is_all=False), wanted)
     if wanted:
         return recipes
     first = {recipe._replace(variant=(), defines=()): recipe for recipe in reversed(recipes)}

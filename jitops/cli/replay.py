@@ -8,7 +8,7 @@ from pathlib import PurePath
 from jitops.base import limits
 from jitops.base.errors import Error
 from jitops.build import messages
-from jitops.build.recipe import Recipe, describe_variant
+from jitops.build.recipe import Recipe, describe_module
 from jitops.cli import registry
 from jitops.families.attention.aiter import catalogue
 from jitops.loader import record
@@ -36,7 +36,8 @@ def recipes(file: str, archs: Sequence[str], problems: list[str]) -> list[Recipe
                     messages.say(f"error: {problems[-1]}")
                     continue
                 if not of_line:
-                    skipped[f"skipping {_named(line)}, which does not support {', '.join(archs)}"] = None
+                    named = describe_module(line.module, line.variant)
+                    skipped[f"skipping {named}, which does not support {', '.join(archs)}"] = None
                 found |= dict.fromkeys(of_line)
                 limits.check_library_count(len(found))
     except OSError as error:
@@ -56,9 +57,8 @@ def _recipes_of(
         _require_files(line.declaration, archs)
         declarations = [line.declaration]
     if not declarations:
-        raise ValueError(
-            f"{_named(line)} has gone: this jitops has no such {'variant' if installed else 'module'}"
-        )
+        named = describe_module(line.module, line.variant)
+        raise ValueError(f"{named} has gone: this jitops has no such {'variant' if installed else 'module'}")
     for arch in archs:
         catalogue.require_objects(line.module, arch)
     return [each.recipe(line.variant, arch) for each in declarations for arch in archs if each.supports(arch)]
@@ -80,7 +80,3 @@ def _require_files(declaration: Declaration, archs: Sequence[str]) -> None:
         for file in filter(None, [*files, declaration.declared_in if files else None]):
             if not os.path.exists(file):
                 raise ValueError(f"module {declaration.name} has gone: there is no {file}")
-
-
-def _named(line: record.Line) -> str:
-    return f"{line.module}[{describe_variant(line.variant)}]" if line.variant else line.module

@@ -60,7 +60,7 @@ def append(file: str, declaration: Declaration, variant: Variant, arch: str) -> 
         "variant": dict(variant),
         "arch": arch,
     }
-    if not _is_shipped(declaration):
+    if not paths.is_in_package(declaration.declared_in):
         fields |= {"declaration": _describe(declaration), "recorded_in": os.path.dirname(file)}
     line = json.dumps(fields).encode()
     try:
@@ -107,10 +107,6 @@ def _lock(stream: BinaryIO) -> None:
             with contextlib.suppress(BlockingIOError):
                 return fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(0.002)
-
-
-def _is_shipped(declaration: Declaration) -> bool:
-    return (declaration.declared_in or "").startswith(os.path.join(paths.PACKAGE, ""))
 
 
 def _describe(declaration: Declaration) -> dict[str, Any]:
