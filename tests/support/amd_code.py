@@ -42,7 +42,7 @@ def _kernels_in(path):
     )
     _, *parts = re.split(r"^<(\S+)>:$", _llvm("objdump", "-d", "--no-leading-addr", path), flags=re.MULTILINE)
     code = dict(zip(parts[::2], parts[1::2], strict=True))
-    assert scratch, f"no kernel's metadata in:\n{header}"
+    assert scratch or not code, f"no kernel's metadata in:\n{header}"
     for name, size in scratch.items():
         mnemonics = re.findall(r"^\t(\w+?)(?:_e32|_e64|_sdwa|_dpp)?\b", code[name], re.MULTILINE)
         yield Kernel(name, target, int(size), Counter(mnemonics))

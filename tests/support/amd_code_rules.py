@@ -6,7 +6,9 @@ from support.amd_code import kernels_of
 
 NATIVE_FP8 = {"gfx942": "float8_e4m3fnuz", "gfx950": "float8_e4m3fn"}
 
-_HOUSEKEEPING = re.compile(r"fill_padding|sum_parts|shorten_sequences|reset_scale|list|copy_rows")
+_HOUSEKEEPING = re.compile(
+    r"fill_padding|sum_parts|shorten_sequences|reset_scale|list|copy_rows|clear_sums|round_sums"
+)
 _OVER_A_CACHE = ("paged_attention", "mla")
 # For layouts and options that the main kernels do not take.
 _FALLBACKS = re.compile(r".*_(strided|unaligned|general)")

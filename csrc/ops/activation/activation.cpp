@@ -9,17 +9,17 @@ using jitops::Optional;
 using jitops::Tensor;
 using Slab = rows::Layout::Slab;
 
-constexpr int kTileThreads = 128;
+// So few results to a multiprocessor are soonest done by the strided kernel, whose threads take two each.
+constexpr int kFewResults = 512;
 
-// By activation, with the one for any strides first.
-jitops::Kernel<ForwardParams> forward_kernels[] = {{"forward", "forward_strided"},
-                                                   {"forward", "forward_silu"},
-                                                   {"forward", "forward_gelu"},
-                                                   {"forward", "forward_gelu_tanh"}};
-jitops::Kernel<BackwardParams> backward_kernels[] = {{"backward", "backward_strided"},
-                                                     {"backward", "backward_silu"},
-                                                     {"backward", "backward_gelu"},
-                                                     {"backward", "backward_gelu_tanh"}};
+// By rows::Access, and for kVectors then by activation.
+jitops::Kernel<ForwardParams> forward_kernels[] = {
+    {"forward", "forward_strided"}, {"forward", "forward_1_unaligned"}, {"forward", "forward_2_unaligned"},
+    {"forward", "forward_silu"},    {"forward", "forward_gelu"},        {"forward", "forward_gelu_tanh"}};
+jitops::Kernel<BackwardParams> backward_kernels[] = {
+    {"backward", "backward_strided"},     {"backward", "backward_1_unaligned"},
+    {"backward", "backward_2_unaligned"}, {"backward", "backward_silu"},
+    {"backward", "backward_gelu"},        {"backward", "backward_gelu_tanh"}};
 
 // A gate and what it multiplies: two tensors, or the halves of one's last dimension.
 class Operands {
@@ -62,29 +62,25 @@ void launch(jitops::Kernel<Params>* kernels, const Operands& operands, int kind,
   JITOPS_CHECK(kind >= kSilu && kind <= kGeluTanh, "there is no activation ", kind);
   JITOPS_CHECK(limit >= 0, "limit must be positive, or 0 for none, and is ", limit);
   rows::Layout layout(operands.gate());
-  bool vectorised = layout.is_vectorised(layout.add(operands.gate()), kWidest);
-  vectorised &= layout.is_vectorised(layout.add(operands.up()), kWidest);
-  for (Tensor tensor : others) vectorised &= layout.is_vectorised(layout.add(tensor), kWidest);
+  layout.add(operands.gate()), layout.add(operands.up());
+  for (Tensor tensor : others) layout.add(tensor);
+  const bool few = operands.gate().numel() <= kFewResults * jitops::multiprocessors();
+  const rows::Access access = few ? rows::kStrided : layout.join_rows(kWidest);
+  auto& kernel = kernels[access + (access == rows::kVectors ? kind - kSilu : 0)];
   layout.for_each_slab([&](const Slab& slab) {
-    const int64_t threads = rows::ceil_div(slab.extent.width, kTileVectors * (vectorised ? kWidest : 1));
-    const jitops::Extent block = rows::block_for(rows::smaller(threads, kTileThreads)),
-                         grid = slab.grid(block.y);
-    const uint32_t tiles = rows::ceil_div(threads, block.x);
+    const int64_t width = slab.extent.width;
+    const rows::Tiling tiling = access == rows::kVectors ? rows::tile_vectors(width / kWidest, kTileVectors)
+                                : access == rows::kStrided
+                                    ? rows::tile_vectors(width, kTileVectors)
+                                    : rows::tile_pieces(access, width, kTileVectorsInPieces);
     const Inputs inputs{slab.view<const Element>(0),
                         slab.view<const Element>(1),
                         slab.extent,
-                        tiles,
+                        tiling.tiles,
                         limit ? limit : __builtin_inff(),
                         kind};
-    kernels[vectorised ? kind : 0]({{int64_t(grid.x) * tiles, grid.y, grid.z}, block, 0, true},
-                                   params_for(inputs, slab));
+    kernel(tiling.over(slab), params_for(inputs, slab));
   });
-}
-
-void check_result(const char* name, Tensor result, Tensor like) {
-  JITOPS_CHECK(result.shape() == like.shape(), name, " must have shape ", like.shape(), ", not ",
-               result.shape());
-  rows::check_writable(name, result);
 }
 
 void forward(Tensor out, const Operands& operands, int kind, float limit) {
@@ -94,7 +90,7 @@ void forward(Tensor out, const Operands& operands, int kind, float limit) {
 
 void act_and_mul(Tensor out, Tensor input, int kind, float limit) {
   const Operands halves("input", input, {});
-  check_result("out", out, halves.gate());
+  rows::check_result<Result>("out", out, halves.gate());
   if (!rows::same_elements(out, halves.gate()) && !rows::same_elements(out, halves.up())) {
     for (Tensor read : {input, halves.gate(), halves.up()})
       rows::check_apart("out", out, "part of input", read);
@@ -113,7 +109,7 @@ JITOPS_EXPORT(gelu_tanh_and_mul);
 
 void gated(MutTensor out, Tensor gate, Optional<Tensor> up, int kind, float limit) {
   const Operands operands("gate", gate, up);
-  check_result("the result", out, operands.gate());
+  rows::check_result<Result>("the result", out, operands.gate());
   forward(out, operands, kind, limit);
 }
 JITOPS_EXPORT(gated);
@@ -121,8 +117,8 @@ JITOPS_EXPORT(gated);
 void gated_backward(MutTensor grad_gate, MutTensor grad_up, Tensor grad_out, Tensor gate, Optional<Tensor> up,
                     int kind, float limit) {
   const Operands operands("gate", gate, up);
-  check_result("gate's gradient", grad_gate, gate);
-  if (up) check_result("up's gradient", grad_up, gate);
+  rows::check_result<Element>("gate's gradient", grad_gate, gate);
+  if (up) rows::check_result<Element>("up's gradient", grad_up, gate);
   const Operands gradients("gate", grad_gate, up ? Optional<Tensor>(grad_up) : up);
   JITOPS_CHECK(grad_out.shape() == operands.gate().shape(), "grad_out must have shape ",
                operands.gate().shape(), ", not ", grad_out.shape());

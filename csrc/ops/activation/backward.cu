@@ -1,26 +1,33 @@
 // The gradients of activation(gate) * up. As with torch's clamp, a value beyond the limit gets none.
 #include "tile.h"
 
-template <int Kind, int Width>
-JITOPS_DEVICE void backward(const BackwardParams& p) {
-  const Tile<Width> tile(p.inputs);
-  const auto grad_out = tile.share.read(tile.row.template of<Width>(p.grad_out));
-  const float limit = p.inputs.limit;
-  JITOPS_UNROLL
-  for (int i = 0; i < kTileVectors; ++i) {
-    const auto gate = jitops::to_float(tile.gate[i]), up = jitops::to_float(tile.up[i]),
-               grad = jitops::to_float(grad_out[i]);
-    jitops::Vector<float, Width> grad_gate, grad_up;
-    JITOPS_UNROLL
-    for (int j = 0; j < Width; ++j) {
-      const float x = limited_gate(gate[j], limit), weight = weight_of<Kind>(x);
-      grad_gate[j] = gate[j] > limit ? 0 : grad[j] * limited_up(up[j], limit) * slope_of<Kind>(x, weight);
-      grad_up[j] = fabsf(up[j]) > limit ? 0 : grad[j] * (x * weight);
-    }
-    if (!tile.share.valid[i]) continue;
-    tile.row.template of<Width>(p.grad_gate).write(tile.share.column[i], grad_gate);
-    tile.row.template of<Width>(p.grad_up).write(tile.share.column[i], grad_up);
-  }
-}
+template <class Share>
+struct Backward {
+  const Tile<Share> tile;
+  const typename Tile<Share>::Held grad_out;
 
-ACTIVATION_KERNELS(backward, BackwardParams)
+  JITOPS_DEVICE explicit Backward(const BackwardParams& p)
+      : tile(p.inputs), grad_out(tile.read(p.grad_out)) {}
+
+  template <int Kind>
+  JITOPS_DEVICE void finish(const BackwardParams& p) const {
+    const float limit = p.inputs.limit;
+    JITOPS_UNROLL
+    for (int i = 0; i < Share::kCount; ++i) {
+      const auto gate = jitops::to_float(tile.gate[i]), up = jitops::to_float(tile.up[i]),
+                 grad = jitops::to_float(grad_out[i]);
+      jitops::Vector<float, Share::kWidth> grad_gate, grad_up;
+      JITOPS_UNROLL
+      for (int j = 0; j < Share::kWidth; ++j) {
+        const float x = limited_gate(gate[j], limit), weight = weight_of<Kind>(x);
+        grad_gate[j] = gate[j] > limit ? 0 : grad[j] * limited_up(up[j], limit) * slope_of<Kind>(x, weight);
+        grad_up[j] = fabsf(up[j]) > limit ? 0 : grad[j] * (x * weight);
+      }
+      if (!tile.share.valid[i]) continue;
+      tile.write(p.grad_gate, i, grad_gate);
+      tile.write(p.grad_up, i, grad_up);
+    }
+  }
+};
+
+ACTIVATION_KERNELS(backward, Backward, BackwardParams)

@@ -11,7 +11,7 @@ using Result = jitops::RESULT;
 
 inline constexpr int kWidest = 16 / sizeof(Element);
 // Of each input, what a thread holds.
-inline constexpr int kTileVectors = 2;
+inline constexpr int kTileVectors = 2, kTileVectorsInPieces = 1;
 
 struct Inputs {
   rows::View<const Element> gate, up;

@@ -5,17 +5,28 @@
 #include "functions.h"
 #include "params.h"
 
-template <int Width>
+template <class Share>
 struct Tile {
+  static constexpr int kCount = Share::kCount, kWidth = Share::kWidth;
+  using Held = jitops::Vector<typename Share::template Stored<Element>, kCount>;
+
   rows::Row row;
-  rows::Share<kTileVectors, Width> share;
-  jitops::Vector<jitops::Packed<Element, Width>, kTileVectors> gate, up;
+  Share share;
+  Held gate, up;
 
   JITOPS_DEVICE explicit Tile(const Inputs& inputs)
       : row(inputs.extent, blockIdx.x / inputs.tiles), share(row, blockIdx.x % inputs.tiles) {
     jitops::await_previous_kernel();
-    gate = share.read(row.of<Width>(inputs.gate));
-    up = share.read(row.of<Width>(inputs.up));
+    gate = read(inputs.gate), up = read(inputs.up);
+  }
+
+  JITOPS_DEVICE auto read(const rows::View<const Element>& view) const {
+    return share.read(row.of<Share::kPiece>(view));
+  }
+
+  template <class Type>
+  JITOPS_DEVICE void write(const rows::View<Type>& view, int i, jitops::Vector<float, kWidth> values) const {
+    share.write(row.of<Share::kPiece>(view), i, values);
   }
 };
 
@@ -25,13 +36,32 @@ JITOPS_DEVICE float limited_up(float up, float limit) {
   return fabsf(up) > limit ? copysignf(limit, up) : up;
 }
 
-// Defines a kernel for each activation, and one for any of them and any strides.
-#define ACTIVATION_KERNELS(function, Params)                                        \
-  JITOPS_ROW_KERNEL(function##_silu, Params, function<kSilu, kWidest>)              \
-  JITOPS_ROW_KERNEL(function##_gelu, Params, function<kGelu, kWidest>)              \
-  JITOPS_ROW_KERNEL(function##_gelu_tanh, Params, function<kGeluTanh, kWidest>)     \
-  extern "C" __global__ void __launch_bounds__(1024) function##_strided(Params p) { \
-    if (p.inputs.kind == kSilu) function<kSilu, 1>(p);                              \
-    if (p.inputs.kind == kGelu) function<kGelu, 1>(p);                              \
-    if (p.inputs.kind == kGeluTanh) function<kGeluTanh, 1>(p);                      \
-  }
+// A Pass loads a tile as it is made, and then computes in finish<Kind>().
+template <template <class> class Pass, int Kind, class Params>
+JITOPS_DEVICE void run_aligned(const Params& p) {
+  Pass<rows::Share<kTileVectors, kWidest>>(p).template finish<Kind>(p);
+}
+
+// The branches come after the loads, or nvcc would await the first of those before it issues the last.
+template <class Pass, class Params>
+JITOPS_DEVICE void run_any_activation(const Params& p) {
+  const Pass pass(p);
+  if (p.inputs.kind == kSilu)
+    pass.template finish<kSilu>(p);
+  else if (p.inputs.kind == kGelu)
+    pass.template finish<kGelu>(p);
+  else
+    pass.template finish<kGeluTanh>(p);
+}
+
+template <int Piece>
+using InPieces = rows::Pieces<kTileVectorsInPieces, Piece>;
+
+// Defines a kernel for each activation of aligned rows, and one for each other rows::Access.
+#define ACTIVATION_KERNELS(name, Pass, Params)                                         \
+  JITOPS_ROW_KERNEL(name##_silu, Params, run_aligned<Pass, kSilu>)                     \
+  JITOPS_ROW_KERNEL(name##_gelu, Params, run_aligned<Pass, kGelu>)                     \
+  JITOPS_ROW_KERNEL(name##_gelu_tanh, Params, run_aligned<Pass, kGeluTanh>)            \
+  JITOPS_ROW_KERNEL(name##_2_unaligned, Params, run_any_activation<Pass<InPieces<2>>>) \
+  JITOPS_ROW_KERNEL(name##_1_unaligned, Params, run_any_activation<Pass<InPieces<1>>>) \
+  JITOPS_ROW_KERNEL(name##_strided, Params, run_any_activation<Pass<rows::Share<kTileVectors, 1>>>)

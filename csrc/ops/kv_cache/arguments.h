@@ -26,7 +26,7 @@ struct CacheView {
   Named named;
   Cache cache;
   int64_t blocks, page_size, heads, head_size;
-  bool is_vectorised;
+  rows::Access access;
 };
 
 inline CacheView view_cache(Named cache, Layout layout, Storage storage) {
@@ -61,7 +61,7 @@ inline CacheView view_cache(Named cache, Layout layout, Storage storage) {
           page_size,
           cache->size(head_dim),
           cache->size(feature_dim) << feature.shift,
-          features_come_last && has_vectors(storage) && rows::is_vectorised(cache.tensor, kWidest)};
+          features_come_last ? access_to(cache.tensor, storage) : rows::kStrided};
 }
 
 inline CacheView view_cache(Named cache, Layout layout = Layout::kTokenMajor) {
@@ -110,7 +110,7 @@ class Source {
     channel.features = rope::describe_features(input->size(-1), rotary_width, false, false);
     channel.heads = input->size(-2), channel.steps = steps, channel.tokens = tokens;
     channel.advances = true;
-    vectorised_ = rows::is_vectorised(input.tensor, kWidest);
+    access_ = rows::access_of({input.tensor}, kWidest);
   }
 
   Source& into(Named output) {
@@ -120,7 +120,7 @@ class Source {
     rows::check_writable(output.name, output.tensor);
     rows::check_same_or_apart(output.name, output.tensor, input_.name, input_.tensor);
     channel.output = rope::describe_heads<Element>(output.tensor, axes_);
-    vectorised_ &= rows::is_vectorised(output.tensor, kWidest);
+    access_ = rows::worse(access_, rows::access_of({output.tensor}, kWidest));
     return *this;
   }
 
@@ -129,16 +129,16 @@ class Source {
                  " has shape ", input_->shape(), ", but ", view.named.name, " holds ", view.heads,
                  " heads of ", view.head_size);
     channel.cache = view.cache, channel.cache.scale = scale;
-    vectorised_ &= view.is_vectorised;
+    access_ = rows::worse(access_, view.access);
     return *this;
   }
 
-  void add_to(Writer& writer) const { writer.add(channel, vectorised_); }
+  void add_to(Writer& writer) const { writer.add(channel, access_); }
 
  private:
   Named input_;
   rope::Axes axes_;
-  bool vectorised_;
+  rows::Access access_;
 };
 
 }  // namespace kv_cache

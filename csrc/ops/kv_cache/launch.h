@@ -23,19 +23,21 @@ class Writer {
  public:
   Params params{};
 
-  // `vectorised` tells of the channel's own tensors. The tables must be in `params` by now.
-  void add(const Channel& channel, bool vectorised) {
+  // `access` tells of the channel's own tensors. The tables must be in `params` by now.
+  void add(const Channel& channel, rows::Access access) {
     const rope::Features& features = channel.features;
     if (!channel.tokens || !channel.heads || !(features.pairs + features.copied)) return;
     if (!channel.output.data && !channel.cache.data) return;
-    if (features.pairs) vectorised &= features.pairs % kWidest == 0 && has_vectors(params.tables);
-    vectorised_[count_] = vectorised;
+    if (features.pairs && !has_vectors(params.tables)) access = rows::worse(access, rows::kPairs);
+    widths_[count_] = width_of(rope::access_to_halves(access, features, kWidest));
     channels_[count_++] = channel;
   }
 
   void launch() {
     static jitops::Kernel<Params> vectorised{"write", "write_vectorised"}, strided{"write", "write_strided"};
+    static jitops::Kernel<Params> pairs{"write", "write_2_unaligned"};
     launch(vectorised, kWidest);
+    launch(pairs, 2);
     launch(strided, 1);
   }
 
@@ -48,7 +50,7 @@ class Writer {
     int count = 0;
     int64_t lanes = 0, tokens = 0, fewest_heads = INT64_MAX;
     for (int i = 0; i < count_; ++i) {
-      if (vectorised_[i] != (width > 1)) continue;
+      if (widths_[i] != width) continue;
       Channel& channel = params.channels[count++] = channels_[i];
       rope::count_lanes(channel.features, width);
       if (channel.features.lanes > lanes) lanes = channel.features.lanes;
@@ -59,13 +61,13 @@ class Writer {
 
     // A block has the heads of the smallest channel, or an even share of them, so that few threads are spare.
     const int64_t across = smaller(lanes, kThreads), lane_rows = kThreads / across;
-    const int64_t groups = ceil_div(fewest_heads, kHeadsPerThread);
+    const int64_t groups = ceil_div(fewest_heads, heads_per_thread(width));
     const int64_t down = ceil_div(groups, ceil_div(groups, lane_rows));
     const int64_t deep = smaller(smaller(lane_rows / down, tokens), kMaxBlockDepth);
     int64_t parts = 0;
     for (int i = 0; i < kMaxChannels; ++i) {
       params.channels[i].first_part = parts;
-      if (i < count) parts += ceil_div(params.channels[i].heads, down * kHeadsPerThread);
+      if (i < count) parts += ceil_div(params.channels[i].heads, down * heads_per_thread(width));
     }
     JITOPS_CHECK(parts <= kMaxBlocks && lanes <= 65535 * across,
                  "a token's heads are too many or too wide for one launch");
@@ -79,7 +81,7 @@ class Writer {
   }
 
   Channel channels_[kMaxChannels];
-  bool vectorised_[kMaxChannels];
+  int widths_[kMaxChannels];
   int count_ = 0;
 };
 

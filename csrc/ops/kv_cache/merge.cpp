@@ -10,8 +10,8 @@ using jitops::MutTensor;
 using jitops::Optional;
 using jitops::Tensor;
 
-// By whether they are vectorised.
-jitops::Kernel<MergeParams> kernels[] = {{"merge", "merge_strided"}, {"merge", "merge_vectorised"}};
+jitops::Kernel<MergeParams> vectorised{"merge", "merge_vectorised"}, pairs{"merge", "merge_2_unaligned"};
+jitops::Kernel<MergeParams> strided{"merge", "merge_strided"};
 
 // The first `needed` tokens must be there, and the output's others may be.
 bool has_tokens(int64_t tokens, int64_t needed, Tensor output) {
@@ -73,18 +73,17 @@ void merge_attn_states(MutTensor output, Tensor prefix_output, Tensor prefix_lse
   }
   p.rows = row_count, p.heads = output.size(1), p.head_size = head_size, p.tokens_with_prefix = with_prefix;
 
-  const bool vectorised = has_vectors(p.storage) && rows::is_vectorised(output, kWidest) &&
-                          rows::is_vectorised(prefix_output, kWidest) &&
-                          rows::is_vectorised(suffix_output, kWidest);
-  const int64_t lanes = rows::ceil_div(head_size, kMergeVectors * (vectorised ? kWidest : 1));
+  const int width = width_of(
+      rows::worse(access_to(output, p.storage), rows::access_of({prefix_output, suffix_output}, kWidest)));
+  auto& kernel = width == kWidest ? vectorised : width == 2 ? pairs : strided;
+  const int64_t lanes = rows::ceil_div(head_size, merged_at_once(width) * width);
   const int64_t across = lanes ? rows::smaller(lanes, kMergeThreads) : 1, down = kMergeThreads / across;
   // HIP counts a grid's threads along x in 32 bits.
   const int64_t rows_per_launch = UINT32_MAX / kMergeThreads * down;
   for (int64_t first = 0; first < row_count; first += rows_per_launch) {
     p.first_row = first;
-    kernels[vectorised](
-        {rows::ceil_div(rows::smaller(row_count - first, rows_per_launch), down), {across, down}, 0, true},
-        p);
+    kernel({rows::ceil_div(rows::smaller(row_count - first, rows_per_launch), down), {across, down}, 0, true},
+           p);
   }
 }
 JITOPS_EXPORT(merge_attn_states);

@@ -12,6 +12,7 @@ JITOPS_DEVICE float normalised(float lse) { return lse == INFINITY ? -INFINITY :
 
 template <int Width>
 JITOPS_DEVICE void merge(const MergeParams& p) {
+  constexpr int kCount = merged_at_once(Width);
   const uint32_t index = p.first_row + blockIdx.x * blockDim.y + threadIdx.y;
   // Spare threads, which the barrier needs, read the last row and write nothing.
   const uint32_t row = index < p.rows ? index : p.rows - 1, head_size = index < p.rows ? p.head_size : 0;
@@ -22,10 +23,10 @@ JITOPS_DEVICE void merge(const MergeParams& p) {
   auto offset = [&](const Strides& strides, uint32_t column = 0) {
     return token * strides.token + head * strides.head + (Width == 1 ? column * strides.feature : column);
   };
-  Packed<Element, Width> held[kMergeVectors][2];
+  Packed<Element, Width> held[kCount][2];
   auto read = [&](uint32_t first) {
     JITOPS_UNROLL
-    for (int i = 0; i < kMergeVectors; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       const uint32_t wanted = first + i * blockDim.x * Width, column = wanted < head_size ? wanted : 0;
       held[i][0] = load<Width>(prefix.values + offset(prefix.value_strides, column));
       held[i][1] = load<Width>(p.suffix.values + offset(p.suffix.value_strides, column));
@@ -53,7 +54,7 @@ JITOPS_DEVICE void merge(const MergeParams& p) {
   JITOPS_NO_UNROLL
   while (first < head_size) {
     JITOPS_UNROLL
-    for (int i = 0; i < kMergeVectors; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       const uint32_t column = first + i * blockDim.x * Width;
       if (column >= head_size) break;
       // An empty part's values may be anything, even NaN.
@@ -66,7 +67,7 @@ JITOPS_DEVICE void merge(const MergeParams& p) {
       for (int j = 0; j < Width; ++j) merged[j] = a[j] * weights[0] + b[j] * weights[1];
       store_scaled(p.storage, p.output, offset(p.output_strides, column), merged, factor);
     }
-    first += kMergeVectors * blockDim.x * Width;
+    first += kCount * blockDim.x * Width;
     if (first < head_size) read(first);
   }
 }
@@ -76,4 +77,5 @@ JITOPS_DEVICE void merge(const MergeParams& p) {
 extern "C" __global__ void __launch_bounds__(kMergeThreads) merge_vectorised(MergeParams p) {
   merge<kWidest>(p);
 }
+extern "C" __global__ void __launch_bounds__(kMergeThreads) merge_2_unaligned(MergeParams p) { merge<2>(p); }
 extern "C" __global__ void __launch_bounds__(kMergeThreads) merge_strided(MergeParams p) { merge<1>(p); }

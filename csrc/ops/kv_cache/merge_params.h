@@ -6,7 +6,9 @@
 namespace kv_cache {
 
 inline constexpr int kMergeThreads = 128;
-inline constexpr int kMergeVectors = 2;  // that a thread takes of each part at a time
+
+// How many accesses of `width` elements a thread makes to each part at a time.
+constexpr int merged_at_once(int width) { return width == kWidest ? 2 : 8 / width; }
 
 // [token, head, feature]; a log-sum-exp has no features.
 struct Strides {

@@ -7,8 +7,10 @@
 namespace kv_cache {
 
 inline constexpr int kThreads = 128;
-inline constexpr int kHeadsPerThread = 2;
 inline constexpr int kMaxChannels = 4;
+
+// Narrow accesses need more of them in flight.
+constexpr int heads_per_thread(int width) { return width == kWidest ? 2 : 4; }
 
 // An axis of a cache. Some layouts cut one into runs of 2^shift elements.
 struct Axis {

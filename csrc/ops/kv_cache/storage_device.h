@@ -6,7 +6,7 @@
 
 namespace kv_cache {
 
-// Stores values * factor, `offset` elements into `data`. More than one value needs has_vectors(storage).
+// Stores values * factor, `offset` elements into `data`. More than two values need has_vectors(storage).
 template <int Width>
 JITOPS_DEVICE void store_scaled(Storage storage, void* data, int64_t offset,
                                 jitops::Vector<float, Width> values, float factor) {
@@ -18,7 +18,7 @@ JITOPS_DEVICE void store_scaled(Storage storage, void* data, int64_t offset,
   };
   if (storage == Storage::float8_e4m3fn) return store_as(jitops::float8_e4m3fn());
   if (storage == Storage::float8_e4m3fnuz) return store_as(jitops::float8_e4m3fnuz());
-  if constexpr (Width == 1) {
+  if constexpr (Width <= 2) {
     if (storage == Storage::bfloat16) return store_as(jitops::bfloat16());
     if (storage == Storage::float16) return store_as(jitops::float16());
     if (storage == Storage::float32) return store_as(float());

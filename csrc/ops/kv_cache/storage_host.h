@@ -18,4 +18,14 @@ inline Storage storage_of(const char* name, jitops::Tensor tensor) {
   return Storage::float32;
 }
 
+inline jitops::rows::Access access_to(jitops::Tensor tensor, Storage storage) {
+  using namespace jitops::rows;
+  return worse(access_of({tensor}, kWidest), has_vectors(storage) ? kVectors : kPairs);
+}
+
+// The elements of one access.
+inline int width_of(jitops::rows::Access access) {
+  return access == jitops::rows::kVectors ? kWidest : access == jitops::rows::kPairs ? 2 : 1;
+}
+
 }  // namespace kv_cache

@@ -36,16 +36,21 @@ JITOPS_DEVICE void read_runs(const Params& p, const rope::Features& features, in
 template <int Width>
 JITOPS_DEVICE void rotate(const Params& p, const rope::Features& features, int64_t row, uint32_t lane,
                           rope::Lane<Width>* held) {
+  constexpr int kHeads = heads_per_thread(Width);
   Rotation rotations[Width];
-  if constexpr (Width == 1)
-    rotations[0] = rope::read_pair(p.tables, p.style, features.pairs, row, lane);
-  else if (p.tables.type == rope::TableType::float32)
+  if constexpr (Width < kWidest) {
+    JITOPS_UNROLL
+    for (int i = 0; i < Width; ++i)
+      rotations[i] = rope::read_pair(p.tables, p.style, features.pairs, row,
+                                     rope::pair_of<Width>(features, p.style, lane, i));
+  } else if (p.tables.type == rope::TableType::float32) {
     read_runs<float>(p, features, row, lane, rotations);
-  else
+  } else {
     read_runs<Element>(p, features, row, lane, rotations);
+  }
   const bool interleaved = p.style == rope::kInterleaved;
   JITOPS_UNROLL
-  for (int i = 0; i < kHeadsPerThread; ++i) {
+  for (int i = 0; i < kHeads; ++i) {
     if (p.rounds_each_step)
       held[i] = rope::rotate_lane<Rounding::native>(held[i], rotations, interleaved, interleaved);
     else
@@ -68,6 +73,7 @@ JITOPS_DEVICE void store_in_cache(const Cache& cache, int64_t offset, Packed<Ele
 
 template <int Width>
 JITOPS_DEVICE void write_heads(const Params& p) {
+  constexpr int kHeads = heads_per_thread(Width);
   const uint32_t part = blockIdx.x % p.parts;
   int index = 0;
   JITOPS_UNROLL
@@ -76,7 +82,7 @@ JITOPS_DEVICE void write_heads(const Params& p) {
   const rope::Features& features = channel.features;
   const uint32_t token = p.first_token + blockIdx.x / p.parts * blockDim.z + threadIdx.z;
   const uint32_t lane = blockIdx.y * blockDim.x + threadIdx.x;
-  const uint32_t first_head = (part - channel.first_part) * kHeadsPerThread * blockDim.y + threadIdx.y;
+  const uint32_t first_head = (part - channel.first_part) * kHeads * blockDim.y + threadIdx.y;
   uint32_t batch = 0, step = token;
   if (channel.steps != channel.tokens) batch = token / channel.steps, step = token % channel.steps;
   const rope::Columns columns =
@@ -85,18 +91,18 @@ JITOPS_DEVICE void write_heads(const Params& p) {
   if (token >= channel.tokens || lane >= features.lanes || first_head >= channel.heads) return;
 
   // A head past the last stands for the first, so that no branch parts the loads.
-  uint32_t heads[kHeadsPerThread];
+  uint32_t heads[kHeads];
   JITOPS_UNROLL
-  for (int i = 0; i < kHeadsPerThread; ++i)
+  for (int i = 0; i < kHeads; ++i)
     heads[i] = first_head + i * blockDim.y < channel.heads ? first_head + i * blockDim.y : first_head;
   auto at = [&](const auto& tensor, int i, uint32_t column) {
     return tensor.data + step * tensor.step_stride + batch * tensor.batch_stride +
            heads[i] * tensor.head_stride + (Width == 1 ? column * tensor.feature_stride : column);
   };
-  rope::Lane<Width> held[kHeadsPerThread] = {};
+  rope::Lane<Width> held[kHeads] = {};
   if (channel.input.data) {
     JITOPS_UNROLL
-    for (int i = 0; i < kHeadsPerThread; ++i)
+    for (int i = 0; i < kHeads; ++i)
       held[i] = {load<Width>(at(channel.input, i, columns.first)),
                  load<Width>(at(channel.input, i, columns.second))};
   }
@@ -104,9 +110,9 @@ JITOPS_DEVICE void write_heads(const Params& p) {
   const Cache& cache = channel.cache;
   const Place place =
       p.appends ? place_by_sequence(p, channel, step, batch) : place_by_token(p, channel, token);
-  float scales[kHeadsPerThread];
+  float scales[kHeads];
   JITOPS_UNROLL
-  for (int i = 0; i < kHeadsPerThread; ++i)
+  for (int i = 0; i < kHeads; ++i)
     scales[i] =
         cache.scale.data
             ? cache.scale
@@ -117,7 +123,7 @@ JITOPS_DEVICE void write_heads(const Params& p) {
 
   if (channel.output.data && (place.has_slot || !channel.only_if_cached)) {
     JITOPS_UNROLL
-    for (int i = 0; i < kHeadsPerThread; ++i) {
+    for (int i = 0; i < kHeads; ++i) {
       if (i && heads[i] == first_head) break;
       store(at(channel.output, i, columns.first), held[i].first);
       store(at(channel.output, i, columns.second), held[i].second);
@@ -128,7 +134,7 @@ JITOPS_DEVICE void write_heads(const Params& p) {
   const int64_t first = slot + offset_along(cache.feature, columns.first);
   const int64_t second = slot + offset_along(cache.feature, columns.second);
   JITOPS_UNROLL
-  for (int i = 0; i < kHeadsPerThread; ++i) {
+  for (int i = 0; i < kHeads; ++i) {
     if (i && heads[i] == first_head) break;
     const float factor = cache.scale.data ? 1 / scales[i] : 1;
     store_in_cache(cache, first + heads[i] * cache.head_stride, held[i].first, factor);
@@ -140,5 +146,8 @@ JITOPS_DEVICE void write_heads(const Params& p) {
 
 extern "C" __global__ void __launch_bounds__(kThreads) write_vectorised(const Params p) {
   write_heads<kWidest>(p);
+}
+extern "C" __global__ void __launch_bounds__(kThreads) write_2_unaligned(const Params p) {
+  write_heads<2>(p);
 }
 extern "C" __global__ void __launch_bounds__(kThreads) write_strided(const Params p) { write_heads<1>(p); }

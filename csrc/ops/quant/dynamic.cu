@@ -31,30 +31,46 @@ JITOPS_DEVICE quant::Target packed_target(const DynamicParams& p) {
   return target;
 }
 
-template <int Kind, int Count>
-JITOPS_DEVICE quant::Held<Count, kWidest> read(const DynamicParams& p, const rows::Row& row,
-                                               const rows::Share<Count, kWidest>& share) {
-  auto span = row.of<kWidest>(p.input);
-  Vector<Packed<Element>, Count> first = share.read(span), second;
+// For a kernel that learns its activation from its parameters.
+constexpr int kAnyActivation = -1;
+
+template <int Kind, int Width>
+JITOPS_DEVICE Vector<float, Width> activated(int kind, Vector<float, Width> values) {
+  if constexpr (Kind == kAnyActivation) {
+    return kind == kSilu   ? activated<kSilu>(kind, values)
+           : kind == kGelu ? activated<kGelu>(kind, values)
+                           : activated<kGeluTanh>(kind, values);
+  } else {
+    JITOPS_UNROLL
+    for (int j = 0; j < Width; ++j) values[j] = activate<Kind>(values[j]);
+    return values;
+  }
+}
+
+template <int Kind, class Share>
+JITOPS_DEVICE quant::Held<Share> read(const DynamicParams& p, const rows::Row& row, const Share& share) {
+  auto span = row.of<Share::kPiece>(p.input);
+  decltype(share.read(span)) first = share.read(span), second;
   span.data += p.extent.width;
   if (Kind != kNoActivation) second = share.read(span);
-  quant::Held<Count, kWidest> values;
+  quant::Held<Share> values;
   JITOPS_UNROLL
-  for (int i = 0; i < Count; ++i) {
+  for (int i = 0; i < Share::kCount; ++i) {
     values[i] = to_float(first[i]);
     if constexpr (Kind != kNoActivation) {
       const auto factors = to_float(second[i]);
+      values[i] = activated<Kind>(p.activation, values[i]);
       JITOPS_UNROLL
-      for (int j = 0; j < kWidest; ++j) values[i][j] = activate<Kind>(values[i][j]) * factors[j];
+      for (int j = 0; j < Share::kWidth; ++j) values[i][j] *= factors[j];
     }
   }
   return values;
 }
 
-template <int Count>
+template <class Share>
 JITOPS_DEVICE void per_row(const DynamicParams& p) {
   const rows::Row row = limited_row(p, blockIdx.x);
-  const rows::Share<Count, kWidest> share(row);
+  const Share share(row);
   quant::write_row(p.target, row, share, read<kNoActivation>(p, row, share), ceiling(p));
 }
 
@@ -65,6 +81,14 @@ JITOPS_DEVICE void per_group(const DynamicParams& p) {
   const rows::Row row = limited_row(p, blockIdx.x / p.tiles);
   const rows::Share<kTileVectors, kWidest> share(row, blockIdx.x % p.tiles);
   quant::write_groups(Packs ? packed_target(p) : p.target, row, share, read<Kind>(p, row, share), ceiling(p));
+}
+
+template <int Kind, int Piece>
+JITOPS_DEVICE void per_group_in_pieces(const DynamicParams& p) {
+  const rows::Row row = limited_row(p, blockIdx.x / p.tiles);
+  const rows::Pieces<tile_in_pieces(Kind != kNoActivation), Piece, true> share(row, blockIdx.x % p.tiles,
+                                                                               quant::team_for(p.target));
+  quant::write_groups(packed_target(p), row, share, read<Kind>(p, row, share), ceiling(p));
 }
 
 JITOPS_DEVICE void streamed(const DynamicParams& p) {
@@ -80,11 +104,17 @@ JITOPS_DEVICE void streamed(const DynamicParams& p) {
 
 }  // namespace
 
-JITOPS_ROW_KERNEL(per_row_2, DynamicParams, per_row<2>)
-JITOPS_ROW_KERNEL(per_row_4, DynamicParams, per_row<4>)
+JITOPS_ROW_KERNEL(per_row_2, DynamicParams, per_row<rows::Share<2, kWidest>>)
+JITOPS_ROW_KERNEL(per_row_4, DynamicParams, per_row<rows::Share<4, kWidest>>)
 JITOPS_ROW_KERNEL(per_group_plain, DynamicParams, per_group<kNoActivation>)
 JITOPS_ROW_KERNEL(per_group_packed, DynamicParams, per_group<kNoActivation, true>)
 JITOPS_ROW_KERNEL(per_group_silu, DynamicParams, per_group<kSilu>)
 JITOPS_ROW_KERNEL(per_group_gelu, DynamicParams, per_group<kGelu>)
 JITOPS_ROW_KERNEL(per_group_gelu_tanh, DynamicParams, per_group<kGeluTanh>)
+JITOPS_ROW_KERNEL(per_row_1_unaligned, DynamicParams, per_row<rows::Pieces<held_in_pieces(1), 1>>)
+JITOPS_ROW_KERNEL(per_row_2_unaligned, DynamicParams, per_row<rows::Pieces<held_in_pieces(2), 2>>)
+JITOPS_ROW_KERNEL(per_group_1_unaligned, DynamicParams, per_group_in_pieces<kNoActivation, 1>)
+JITOPS_ROW_KERNEL(per_group_2_unaligned, DynamicParams, per_group_in_pieces<kNoActivation, 2>)
+JITOPS_ROW_KERNEL(activated_1_unaligned, DynamicParams, per_group_in_pieces<kAnyActivation, 1>)
+JITOPS_ROW_KERNEL(activated_2_unaligned, DynamicParams, per_group_in_pieces<kAnyActivation, 2>)
 JITOPS_ROW_KERNEL(dynamic_strided, DynamicParams, streamed)

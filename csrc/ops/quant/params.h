@@ -9,6 +9,10 @@ using Element = jitops::DTYPE;
 // The vectors that a thread of the tiled kernels holds.
 inline constexpr int kTileVectors = 2;
 
+// The same for rows in pieces: of a row that a block holds whole, and of a tile of groups.
+constexpr int held_in_pieces(int piece) { return 2 * piece; }
+constexpr int tile_in_pieces(bool activates) { return activates ? 1 : 2; }
+
 struct DynamicParams {
   rows::View<const Element> input;  // with an activation, its rows are twice as wide as the extent's
   quant::Target target;

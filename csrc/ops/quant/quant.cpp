@@ -12,7 +12,6 @@ using DynamicKernel = jitops::Kernel<DynamicParams>;
 using PerTensorKernel = jitops::Kernel<PerTensorParams>;
 
 constexpr int kWidest = 16 / sizeof(Element);
-constexpr int kTileThreads = 128;
 
 DynamicKernel per_row_2{"dynamic", "per_row_2"}, per_row_4{"dynamic", "per_row_4"};
 DynamicKernel per_group_packed{"dynamic", "per_group_packed"}, dynamic_strided{"dynamic", "dynamic_strided"};
@@ -21,21 +20,22 @@ DynamicKernel per_group[] = {{"dynamic", "per_group_plain"},
                              {"dynamic", "per_group_silu"},
                              {"dynamic", "per_group_gelu"},
                              {"dynamic", "per_group_gelu_tanh"}};
+// By whether they access pairs.
+DynamicKernel per_row_pieces[] = {{"dynamic", "per_row_1_unaligned"}, {"dynamic", "per_row_2_unaligned"}};
+DynamicKernel per_group_pieces[] = {{"dynamic", "per_group_1_unaligned"},
+                                    {"dynamic", "per_group_2_unaligned"}};
+DynamicKernel activated_pieces[] = {{"dynamic", "activated_1_unaligned"},
+                                    {"dynamic", "activated_2_unaligned"}};
 jitops::Kernel<float*> reset_scale{"per_tensor", "reset_scale"};
-// By whether they are vectorised.
+// By rows::Access.
 PerTensorKernel raise_scale[] = {{"per_tensor", "raise_scale_strided"},
+                                 {"per_tensor", "raise_scale_1_unaligned"},
+                                 {"per_tensor", "raise_scale_2_unaligned"},
                                  {"per_tensor", "raise_scale_vectorised"}};
 PerTensorKernel apply_scale[] = {{"per_tensor", "apply_scale_strided"},
+                                 {"per_tensor", "apply_scale_1_unaligned"},
+                                 {"per_tensor", "apply_scale_2_unaligned"},
                                  {"per_tensor", "apply_scale_vectorised"}};
-
-int64_t tile_threads(int64_t vectors) {
-  return rows::smaller(rows::ceil_div(vectors, kTileVectors), kTileThreads);
-}
-
-jitops::Launch tiled(const rows::Layout::Slab& slab, jitops::Extent block, int64_t tiles) {
-  const jitops::Extent grid = slab.grid(block.y);
-  return {{grid.x * tiles, grid.y, grid.z}, block, 0, true};
-}
 
 // `parts` is how many times as wide the input is.
 void check_shapes(Tensor out, Tensor input, int parts) {
@@ -66,43 +66,49 @@ void dynamic_quant(MutTensor out, Tensor input, MutTensor scales, int64_t group_
   p.first_scale = static_cast<const float*>(scales.raw_data());
 
   const int64_t width = out.size(-1), vectors = width / kWidest;
-  const bool vectorised = rows::is_vectorised(input, kWidest) && rows::is_vectorised(out, kWidest);
+  const rows::Access access = rows::access_of({input, out}, kWidest);
+  const bool vectorised = access == rows::kVectors, activates = activation != kNoActivation;
   DynamicKernel* kernel = &dynamic_strided;
-  jitops::Extent block = rows::block_for(rows::ceil_div(width, 4));
-  p.tiles = 1;
+  rows::Tiling tiling{rows::block_for(rows::ceil_div(width, 4))};
   const bool packs = num_rows && shuffled && !target.is_per_row();
-  if (vectorised && target.fits_a_wave(kWidest) &&
-      (activation == kNoActivation ? !target.is_per_row() : !packs)) {
+  if (vectorised && target.fits_a_wave(kWidest) && (activates ? !packs : !target.is_per_row())) {
     kernel = packs ? &per_group_packed : &per_group[activation];
-    block = target.block_for(tile_threads(vectors), kWidest);
-    p.tiles = rows::ceil_div(vectors, block.x * kTileVectors);
-  } else if (vectorised && target.is_per_row() && activation == kNoActivation && vectors <= 4 * 1024) {
+    tiling = rows::tile_vectors(vectors, kTileVectors, target.lanes(kWidest));
+  } else if (vectorised && target.is_per_row() && !activates && vectors <= 4 * 1024) {
     const int held = rows::vectors_to_hold(out.numel() / width, vectors);
     kernel = held == 2 ? &per_row_2 : &per_row_4;
-    block = rows::block_for(rows::ceil_div(vectors, held));
+    tiling.block = rows::block_for(rows::ceil_div(vectors, held));
+  } else if (target.is_per_row() && !activates && rows::holds_pieces(access, width, held_in_pieces(access))) {
+    kernel = &per_row_pieces[access == rows::kPairs];
+    tiling.block = rows::block_to_hold_pieces(access, out.numel() / width, width, held_in_pieces(access));
+  } else if (access != rows::kStrided && target.fits_a_wave(rows::kGatheredWidth)) {
+    const rows::Access piece = vectorised ? rows::kPairs : access;
+    kernel = &(activates ? activated_pieces : per_group_pieces)[piece == rows::kPairs];
+    tiling = rows::tile_pieces(piece, width, tile_in_pieces(activates), target.lanes(rows::kGatheredWidth));
   }
+  p.tiles = tiling.tiles;
 
   rows::Layout layout(out);
   const int input_slot = layout.add(input);
   target.add_to(layout);
   layout.for_each_slab([&](const rows::Layout::Slab& slab) {
     p.input = slab.view<const Element>(input_slot), p.target = target.in(slab), p.extent = slab.extent;
-    (*kernel)(tiled(slab, block, p.tiles), p);
+    (*kernel)(tiling.over(slab), p);
   });
 }
 JITOPS_EXPORT(dynamic_quant);
 
 void per_tensor_pass(PerTensorKernel* kernels, Tensor out, Tensor input, float* scale) {
-  const bool vectorised = rows::is_vectorised(input, kWidest) && rows::is_vectorised(out, kWidest);
-  const int64_t vectors = input.size(-1) / (vectorised ? kWidest : 1);
   rows::Layout layout(input);
   const int input_slot = layout.add(input), out_slot = layout.add(out);
+  const rows::Access access = layout.join_rows(kWidest);
   layout.for_each_slab([&](const rows::Layout::Slab& slab) {
-    const jitops::Extent block = rows::block_for(tile_threads(vectors));
-    const uint32_t tiles = rows::ceil_div(vectors, block.x * kTileVectors);
-    kernels[vectorised](
-        tiled(slab, block, tiles),
-        {slab.view<const Element>(input_slot), slab.view<quant::Code>(out_slot), slab.extent, tiles, scale});
+    const int64_t width = slab.extent.width;
+    const rows::Tiling tiling = access == rows::kVectors   ? rows::tile_vectors(width / kWidest, kTileVectors)
+                                : access == rows::kStrided ? rows::tile_vectors(width, kTileVectors)
+                                                           : rows::tile_pieces(access, width, kTileVectors);
+    kernels[access](tiling.over(slab), {slab.view<const Element>(input_slot),
+                                        slab.view<quant::Code>(out_slot), slab.extent, tiling.tiles, scale});
   });
 }
 

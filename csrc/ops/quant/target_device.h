@@ -42,60 +42,64 @@ JITOPS_DEVICE Vector<float, Width> times(Vector<float, Width> values, float fact
   return values;
 }
 
-template <int Count, int Width>
-using Held = Vector<Vector<float, Width>, Count>;
+template <class Share>
+using Held = Vector<Vector<float, Share::kWidth>, Share::kCount>;
 
-template <int Count, int Width>
-JITOPS_DEVICE float amax_of(const rows::Share<Count, Width>& share, const Held<Count, Width>& values) {
+// The team of a rows::Pieces whose vectors hold these groups.
+JITOPS_DEVICE uint32_t team_for(const Target& target) {
+  return uint32_t(target.group) / rows::kGatheredWidth;
+}
+
+template <class Share>
+JITOPS_DEVICE float amax_of(const Share& share, const Held<Share>& values) {
   float amax = 0;
   JITOPS_UNROLL
-  for (int i = 0; i < Count; ++i) amax = fmaxf(amax, share.valid[i] ? amax_of(values[i]) : 0);
+  for (int i = 0; i < Share::kCount; ++i) amax = fmaxf(amax, share.valid[i] ? amax_of(values[i]) : 0);
   return amax;
 }
 
-template <int Count, int Width>
-JITOPS_DEVICE void write_codes(rows::Span<Code, Width> codes, const rows::Share<Count, Width>& share,
-                               const Held<Count, Width>& values, float scale) {
+template <class Share>
+JITOPS_DEVICE void write_codes(rows::Span<Code, Share::kPiece> codes, const Share& share,
+                               const Held<Share>& values, float scale) {
   const float inverse = 1 / scale;
   JITOPS_UNROLL
-  for (int i = 0; i < Count; ++i)
-    if (share.valid[i]) codes.write(share.column[i], times(values[i], inverse));
+  for (int i = 0; i < Share::kCount; ++i)
+    if (share.valid[i]) share.write(codes, i, times(values[i], inverse));
 }
 
 // One scale for a row that the block's x axis holds whole.
-template <int Count, int Width>
-JITOPS_DEVICE void write_row(const Target& target, const rows::Row& row,
-                             const rows::Share<Count, Width>& share, const Held<Count, Width>& values,
-                             float ceiling = INFINITY) {
+template <class Share>
+JITOPS_DEVICE void write_row(const Target& target, const rows::Row& row, const Share& share,
+                             const Held<Share>& values, float ceiling = INFINITY) {
   const float scale = scale_for(target, jitops::block_reduce(amax_of(share, values), jitops::Max()), ceiling);
   if (threadIdx.x == 0 && row.width) write_scale(target, row.of<1>(target.scales).data, scale);
-  write_codes(row.of<Width>(target.codes), share, values, scale);
+  write_codes(row.of<Share::kPiece>(target.codes), share, values, scale);
 }
 
 // A scale for each group, which neighbouring lanes of one wave hold.
-template <int Count, int Width>
-JITOPS_DEVICE void write_groups(const Target& target, const rows::Row& row,
-                                const rows::Share<Count, Width>& share, const Held<Count, Width>& values,
-                                float ceiling = INFINITY) {
-  const auto codes = row.of<Width>(target.codes);
+template <class Share>
+JITOPS_DEVICE void write_groups(const Target& target, const rows::Row& row, const Share& share,
+                                const Held<Share>& values, float ceiling = INFINITY) {
+  constexpr int kCount = Share::kCount;
+  const auto codes = row.of<Share::kPiece>(target.codes);
   const auto scales = row.of<1>(target.scales);
-  const uint32_t lanes = uint32_t(target.group) / Width;
-  float amax[Count];
+  const uint32_t lanes = uint32_t(target.group) / Share::kWidth;
+  float amax[kCount];
   JITOPS_UNROLL
-  for (int i = 0; i < Count; ++i) amax[i] = share.valid[i] ? amax_of(values[i]) : 0;
+  for (int i = 0; i < kCount; ++i) amax[i] = share.valid[i] ? amax_of(values[i]) : 0;
   // Interleaved, so that one vector's shuffle hides the latency of another's.
   JITOPS_NO_UNROLL
   for (uint32_t mask = lanes / 2; mask; mask /= 2) {
     JITOPS_UNROLL
-    for (int i = 0; i < Count; ++i) amax[i] = fmaxf(amax[i], jitops::shuffle_xor(amax[i], mask));
+    for (int i = 0; i < kCount; ++i) amax[i] = fmaxf(amax[i], jitops::shuffle_xor(amax[i], mask));
   }
   JITOPS_UNROLL
-  for (int i = 0; i < Count; ++i) {
+  for (int i = 0; i < kCount; ++i) {
     if (!share.valid[i]) continue;
     const float scale = scale_for(target, amax[i], ceiling);
     if ((threadIdx.x & (lanes - 1)) == 0)
       write_scale(target, scales.at(share.column[i] >> target.log_group), scale);
-    codes.write(share.column[i], times(values[i], 1 / scale));
+    share.write(codes, i, times(values[i], 1 / scale));
   }
 }
 

@@ -78,10 +78,12 @@ class HostTarget {
   // How far apart consecutive rows' scales are; 0 unless they are contiguous.
   int64_t row_step() const { return row_step_; }
 
+  // How many lanes hold a group in such vectors, if they do.
+  int64_t lanes(int width) const { return fits_a_wave(width) ? group_ / width : 1; }
+
   // A block with at least `threads` to a row, and room for a group of such vectors.
   jitops::Extent block_for(int64_t threads, int width) const {
-    const int64_t lanes = fits_a_wave(width) ? group_ / width : 1;
-    return rows::block_for(threads > lanes ? threads : lanes);
+    return rows::block_for(threads > lanes(width) ? threads : lanes(width));
   }
 
  private:

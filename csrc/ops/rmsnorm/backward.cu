@@ -68,18 +68,18 @@ JITOPS_DEVICE rows::Span<float, Width> own_partials(const BackwardParams& p) {
   return {p.partials + (blockIdx.x * blockDim.y + threadIdx.y) * p.partial_stride, 1};
 }
 
-// A thread holds `Held` elements of a row. With few, it has the registers to keep the weight too, and to
+// A thread holds its share of a row. With a small one, it has the registers to keep the weight too, and to
 // fetch the next row while this one is reduced and written.
-template <int Held>
+template <class Share>
 JITOPS_DEVICE void held(const BackwardParams& p) {
-  constexpr int kCount = Held / kWidest;
-  constexpr bool kRoomy = Held == kBackwardHeld;
-  const rows::Share<kCount, kWidest> share(rows::Row({~0u, p.width}));
-  const rows::Span<const Weight, kWidest> weight_row{p.weight};
-  Vector<Packed<Element>, kCount> g = {}, x = {};
-  Vector<Packed<Weight, kWidest>, kCount> weight;
+  constexpr int kCount = Share::kCount, kWidth = Share::kWidth, kPiece = Share::kPiece;
+  constexpr bool kRoomy = kCount * kWidth == kBackwardHeld;
+  const Share share(rows::Row({~0u, p.width}));
+  const rows::Span<const Weight, kPiece> weight_row{p.weight};
+  Vector<typename Share::template Stored<Element>, kCount> g = {}, x = {};
+  Vector<typename Share::template Stored<Weight>, kCount> weight;
   auto fetch = [&](int64_t row) {
-    g = share.read(span<kWidest>(p.grad_out, row)), x = share.read(span<kWidest>(p.input, row));
+    g = share.read(span<kPiece>(p.grad_out, row)), x = share.read(span<kPiece>(p.input, row));
   };
   auto fetch_if_real = [&](int64_t row) {
     if (row < p.row_count) fetch(row);
@@ -91,13 +91,13 @@ JITOPS_DEVICE void held(const BackwardParams& p) {
   if (kRoomy && kWeightFirst) weight = share.read(weight_row);
   if (kRoomy) fetch_if_real(blockIdx.x * blockDim.y + threadIdx.y);
   if (kRoomy && !kWeightFirst) weight = share.read(weight_row);
-  Vector<float, kWidest> grad_weight[kCount] = {};
+  Vector<float, kWidth> grad_weight[kCount] = {};
   for_each_row(p, [&](int64_t row, bool is_real) {
     if (!kRoomy) fetch(row);
     const auto this_g = g, this_x = x;
     auto terms = [&](int i) {
-      return Terms<kWidest>{to_float(this_g[i]), to_float(this_x[i]),
-                            to_float(kRoomy ? weight[i] : weight_row.read(share.column[i]))};
+      return Terms<kWidth>{to_float(this_g[i]), to_float(this_x[i]),
+                           to_float(kRoomy ? weight[i] : share.read(weight_row, i))};
     };
     if (kRoomy) fetch_if_real(row + gridDim.x * blockDim.y);
     float squares = 0, products = 0;
@@ -108,11 +108,10 @@ JITOPS_DEVICE void held(const BackwardParams& p) {
     JITOPS_UNROLL
     for (int i = 0; i < kCount; ++i)
       if (is_real && share.valid[i])
-        span<kWidest>(p.grad_input, row).write(share.column[i], moments.apply(p, terms(i), grad_weight[i]));
+        share.write(span<kPiece>(p.grad_input, row), i, moments.apply(p, terms(i), grad_weight[i]));
   });
   JITOPS_UNROLL
-  for (int i = 0; i < kCount; ++i)
-    if (share.valid[i]) own_partials<kWidest>(p).write(share.column[i], grad_weight[i]);
+  for (int i = 0; i < kCount; ++i) share.write(own_partials<kPiece>(p), i, grad_weight[i]);
 }
 
 // For any width: each row is read twice, and the partial sums stay in memory.
@@ -176,13 +175,17 @@ JITOPS_DEVICE void sum(const WeightGradientParams& p) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kBackwardThreads) backward_held(BackwardParams p) {
-  held<kBackwardHeld>(p);
-}
-extern "C" __global__ void __launch_bounds__(kBackwardThreads) backward_held_wide(BackwardParams p) {
-  held<kBackwardHeldWide>(p);
-}
+#define HELD_KERNEL(name, ...)                                                            \
+  extern "C" __global__ void __launch_bounds__(kBackwardThreads) name(BackwardParams p) { \
+    held<__VA_ARGS__>(p);                                                                 \
+  }
 
+HELD_KERNEL(backward_held, rows::Share<kBackwardHeld / kWidest, kWidest>)
+HELD_KERNEL(backward_held_wide, rows::Share<kBackwardHeldWide / kWidest, kWidest>)
+HELD_KERNEL(backward_1_unaligned, rows::Pieces<kBackwardHeld / rows::kGatheredWidth, 1>)
+HELD_KERNEL(backward_2_unaligned, rows::Pieces<kBackwardHeld / rows::kGatheredWidth, 2>)
+HELD_KERNEL(backward_wide_1_unaligned, rows::Pieces<kBackwardHeldWide / rows::kGatheredWidth, 1>)
+HELD_KERNEL(backward_wide_2_unaligned, rows::Pieces<kBackwardHeldWide / rows::kGatheredWidth, 2>)
 JITOPS_ROW_KERNEL(backward_streamed, BackwardParams, streamed<kWidest>)
 JITOPS_ROW_KERNEL(backward_strided, BackwardParams, streamed<1>)
 JITOPS_ROW_KERNEL(sum_partials, WeightGradientParams, sum)

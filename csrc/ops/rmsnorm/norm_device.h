@@ -11,9 +11,8 @@ using jitops::Packed;
 using jitops::Vector;
 
 template <int Width>
-JITOPS_DEVICE Vector<float, Width> add(const NormParams& p, Packed<Element, Width> input,
-                                       Packed<Element, Width> residual) {
-  Vector<float, Width> h = to_float(input), other = to_float(residual);
+JITOPS_DEVICE Vector<float, Width> add(const NormParams& p, Vector<float, Width> h,
+                                       Vector<float, Width> other) {
   JITOPS_UNROLL
   for (int i = 0; i < Width; ++i) h[i] += other[i];
   return p.model_sensitive ? jitops::round_to<Element>(h) : h;
@@ -33,56 +32,71 @@ JITOPS_DEVICE float inverse_rms(const NormParams& p, float squares) {
 
 template <int Width>
 JITOPS_DEVICE Vector<float, Width> normalise(const NormParams& p, Vector<float, Width> h, float scale,
-                                             Packed<Weight, Width> stored_weight) {
+                                             Vector<float, Width> weight) {
   JITOPS_UNROLL
   for (int i = 0; i < Width; ++i) h[i] *= scale;
   if (p.model_sensitive) h = jitops::round_to<Element>(h);
-  Vector<float, Width> weight = to_float(stored_weight);
   JITOPS_UNROLL
   for (int i = 0; i < Width; ++i) h[i] *= weight[i] + p.weight_offset;
   return h;
 }
 
-// Each thread keeps `Count` vectors in registers, so memory is read once, with all loads in flight together.
-template <int Count, bool Add>
+// Each thread keeps its share of a row in registers, so memory is read once, with all loads in flight
+// together.
+template <class Share>
 struct HeldRow {
-  // Four vectors of a weight that is wider than the row do not fit in registers beside it.
-  static constexpr bool kHoldsWeight = Count <= 2 || sizeof(Weight) <= sizeof(Element);
+  static constexpr int kCount = Share::kCount, kWidth = Share::kWidth, kPiece = Share::kPiece;
+  // Pieces of a weight, or four vectors of one that is wider than the row, do not fit in registers beside it.
+  static constexpr bool kHoldsWeight = kPiece == kWidth && (kCount <= 2 || sizeof(Weight) <= sizeof(Element));
+  // Loaded early, the weight costs no second round trip, but takes registers.
+  static constexpr bool kEarlyWeight = kHoldsWeight && kCount <= 2;
 
   rows::Row row;
-  rows::Share<Count, kWidest> share;
-  Vector<float, kWidest> h[Count];
-  Vector<Packed<Weight, kWidest>, Count> weight;
+  Share share;
+  Vector<float, kWidth> h[kCount];
+  Vector<typename Share::template Stored<Weight>, kCount> weight;
   float scale;
 
-  // Writes the residual.
-  JITOPS_DEVICE explicit HeldRow(const NormParams& p) : row(p.extent), share(row) {
-    const auto input_row = row.of<kWidest>(p.input), residual_row = row.of<kWidest>(p.residual_in);
-    const auto residual_out = row.of<kWidest>(p.residual_out);
-    const rows::Span<const Weight, kWidest> weight_row{p.weight};
+  // Writes the residual. The share is made with `options`.
+  template <class... Options>
+  JITOPS_DEVICE HeldRow(const NormParams& p, bool adds, Options... options)
+      : row(p.extent), share(row, options...) {
+    const auto input_row = row.of<kPiece>(p.input), residual_row = row.of<kPiece>(p.residual_in);
+    const auto residual_out = row.of<kPiece>(p.residual_out);
     jitops::await_previous_kernel();
-    Vector<Packed<Element>, Count> input = share.read(input_row), residual;
-    if (Add) residual = share.read(residual_row);
-    // Loaded early, the weight costs no second round trip, but takes registers.
-    constexpr bool kEarlyWeight = Count <= 2;
-    if (kEarlyWeight) weight = share.read(weight_row);
+    decltype(share.read(input_row)) input = share.read(input_row), residual;
+    if (adds) residual = share.read(residual_row);
+    if (kEarlyWeight) weight = share.read(weight_row(p));
 
     float squares = 0;
     JITOPS_UNROLL
-    for (int i = 0; i < Count; ++i) {
-      h[i] = Add ? add(p, input[i], residual[i]) : to_float(input[i]);
-      if (Add && share.valid[i]) residual_out.write(share.column[i], h[i]);
+    for (int i = 0; i < kCount; ++i) {
+      h[i] = adds ? add(p, to_float(input[i]), to_float(residual[i])) : to_float(input[i]);
+      if (adds) share.write(residual_out, i, h[i]);
       squares += share.valid[i] ? sum_of_squares(h[i]) : 0;
     }
     scale = inverse_rms(p, squares);
-    if (kHoldsWeight && !kEarlyWeight) weight = share.read(weight_row);
+    if (kHoldsWeight && !kEarlyWeight) weight = share.read(weight_row(p));
   }
 
-  JITOPS_DEVICE Vector<float, kWidest> result(const NormParams& p, int i) const {
-    return normalise(p, h[i], scale,
-                     kHoldsWeight ? weight[i] : jitops::load<kWidest>(p.weight + share.column[i]));
+  JITOPS_DEVICE Vector<float, kWidth> result(const NormParams& p, int i) const {
+    return normalise(p, h[i], scale, to_float(kHoldsWeight ? weight[i] : share.read(weight_row(p), i)));
   }
+
+  JITOPS_DEVICE void write_results(const NormParams& p) const {
+    const auto out = row.of<kPiece>(p.out);
+    JITOPS_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      if (share.valid[i]) share.write(out, i, result(p, i));
+  }
+
+  static JITOPS_DEVICE rows::Span<const Weight, kPiece> weight_row(const NormParams& p) { return {p.weight}; }
 };
+
+template <class Share, bool Add>
+JITOPS_DEVICE void held(const NormParams& p) {
+  HeldRow<Share>(p, Add).write_results(p);
+}
 
 // For rows of any length, which are read twice. Nothing is written before a column's last read, because the
 // residual's output may be its input, and holds the sum only rounded.
@@ -107,12 +121,13 @@ struct StreamedRow {
   }
 
   JITOPS_DEVICE Vector<float, Width> sum(int64_t column) const {
-    const auto input = row.of<Width>(p.input).read(column);
-    return p.residual_in.data ? add(p, input, row.of<Width>(p.residual_in).read(column)) : to_float(input);
+    const auto input = to_float(row.of<Width>(p.input).read(column));
+    return p.residual_in.data ? add(p, input, to_float(row.of<Width>(p.residual_in).read(column))) : input;
   }
 
   JITOPS_DEVICE Vector<float, Width> result(int64_t column, Vector<float, Width> h) const {
-    return normalise(p, h, scale, rows::Span<const Weight, Width>{p.weight, p.weight_stride}.read(column));
+    return normalise(p, h, scale,
+                     to_float(rows::Span<const Weight, Width>{p.weight, p.weight_stride}.read(column)));
   }
 
   // Writes whichever outputs there are, and returns the result.

@@ -37,6 +37,7 @@ class Norm {
     }
     slots_[0] = layout.add(input), slots_[1] = layout.add(residual_in);
     slots_[2] = layout.add(out), slots_[3] = layout.add(residual_out);
+    access_ = rows::access_of({input, residual_in, out, residual_out, weight}, kWidest);
     params_.weight = weight.data<Weight>();
     params_.weight_stride = weight.stride(-1);
     params_.epsilon = epsilon;
@@ -49,11 +50,7 @@ class Norm {
   int64_t row_count() const { return input_.numel() / width(); }
   bool adds() const { return bool(residual_in_); }
 
-  bool is_vectorised() const {
-    for (int slot : slots_)
-      if (!layout.is_vectorised(slot, kWidest)) return false;
-    return rows::is_vectorised(weight_, kWidest);
-  }
+  rows::Access access() const { return access_; }
 
   const NormParams& params_for(const rows::Layout::Slab& slab) {
     params_.input = slab.view<const Element>(slots_[0]),
@@ -76,6 +73,7 @@ class Norm {
   Tensor input_, weight_;
   Optional<Tensor> residual_in_;
   int slots_[4];
+  rows::Access access_;
   NormParams params_;
 };
 

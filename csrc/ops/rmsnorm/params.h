@@ -14,6 +14,12 @@ using Weight = Element;
 
 inline constexpr int kWidest = 16 / sizeof(Element);
 
+// The vectors that a thread holds of a row in pieces: sixteen loads' worth, or what fits beside a residual.
+constexpr int held_in_pieces(int piece, bool adds) { return adds ? 2 : 2 * piece; }
+
+// Short rows have teams just wide enough for this many vectors, so that a warp has several rows in flight.
+inline constexpr int kShortWidth = 512, kHeldOfShortRows = 2;
+
 struct NormParams {
   rows::View<const Element> input, residual_in;
   rows::View<Element> out, residual_out;

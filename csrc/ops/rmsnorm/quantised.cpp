@@ -13,6 +13,7 @@ using Kernel = jitops::Kernel<QuantisedParams>;
 // By whether they add a residual.
 Kernel held_2[] = {{"quantised", "quantised_held_2"}, {"quantised", "add_quantised_held_2"}};
 Kernel held_4[] = {{"quantised", "quantised_held_4"}, {"quantised", "add_quantised_held_4"}};
+Kernel elements{"quantised", "quantised_1_unaligned"}, pairs{"quantised", "quantised_2_unaligned"};
 Kernel strided{"quantised", "quantised_strided"};
 
 Optional<Tensor> as_read(Optional<MutTensor> tensor) {
@@ -26,12 +27,19 @@ void run(rmsnorm::Norm& norm, Tensor out, const quant::HostTarget* target, Param
   if (!norm.width()) return;
   Kernel* kernel = &strided;
   jitops::Extent block = rows::block_for(rows::ceil_div(norm.width(), 4));
-  if (norm.is_vectorised() && rows::is_vectorised(out, kWidest) && vectors <= 4 * 1024 &&
-      (!target || target->is_per_row() || target->fits_a_wave(kWidest))) {
+  const rows::Access access = rows::worse(norm.access(), rows::access_of({out}, kWidest));
+  const bool has_groups = target && !target->is_per_row();
+  const int held_pieces = held_in_pieces(access, true);
+  if (access == rows::kVectors && vectors <= 4 * 1024 && (!has_groups || target->fits_a_wave(kWidest))) {
     const int held = rows::vectors_to_hold(norm.row_count(), vectors);
     kernel = &(held == 2 ? held_2 : held_4)[norm.adds()];
     const int64_t threads = rows::ceil_div(vectors, held);
     block = target ? target->block_for(threads, kWidest) : rows::block_for(threads);
+  } else if (rows::holds_pieces(access, norm.width(), held_pieces) &&
+             (!has_groups || target->fits_a_wave(rows::kGatheredWidth))) {
+    kernel = access == rows::kPairs ? &pairs : &elements;
+    block = rows::block_to_hold_pieces(access, norm.row_count(), norm.width(), held_pieces,
+                                       has_groups ? target->lanes(rows::kGatheredWidth) : 1);
   }
   norm.layout.for_each_slab([&](const rows::Layout::Slab& slab) {
     (*kernel)({slab.grid(block.y), block, 0, true}, params_for(slab));

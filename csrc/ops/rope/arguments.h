@@ -126,6 +126,13 @@ inline Features describe_features(int64_t head_size, int64_t rotary_width, bool 
   return {0, 0, nope_first ? rest : 0, rotated / 2, nope_first ? 0 : rotated, in_place ? 0 : rest};
 }
 
+// What is left of the tensors' access, given where the rotated features' second half starts.
+inline rows::Access access_to_halves(rows::Access access, const Features& features, int width) {
+  return rows::worse(access, features.pairs % width == 0 ? rows::kVectors
+                             : features.pairs % 2 == 0   ? rows::kPairs
+                                                         : rows::kElements);
+}
+
 inline void count_lanes(Features& features, int width) {
   features.rotating_lanes = features.pairs / width;
   features.lanes = features.rotating_lanes + rows::ceil_div(features.copied, 2 * width);

@@ -101,4 +101,5 @@ JITOPS_DEVICE void rotate_heads(const Params& p) {
 
 KERNEL(rope_1_head, rotate_heads<1, kWidest>)
 KERNEL(rope_2_heads, rotate_heads<2, kWidest>)
+KERNEL(rope_2_unaligned, rotate_heads<kStridedHeadsPerThread, 2>)
 KERNEL(rope_strided, rotate_heads<kStridedHeadsPerThread, 1>)

@@ -14,15 +14,16 @@ constexpr int kWidest = 16 / sizeof(Element);
 constexpr int kMaxBlockDepth = 64, kMaxGridSide = 65535;
 
 RopeKernel one_head{"kernels", "rope_1_head"}, two_heads{"kernels", "rope_2_heads"};
-RopeKernel strided{"kernels", "rope_strided"};
+RopeKernel pairs{"kernels", "rope_2_unaligned"}, strided{"kernels", "rope_strided"};
 
 struct Plan {
   RopeKernel& kernel;
   int heads_per_thread, width, threads;
 };
 
-Plan plan_for(const Params& p, bool vectorised) {
-  if (!vectorised) return {strided, kStridedHeadsPerThread, 1, kMaxThreads};
+Plan plan_for(const Params& p, rows::Access access) {
+  if (access == rows::kPairs) return {pairs, kStridedHeadsPerThread, 2, kMaxThreads};
+  if (access != rows::kVectors) return {strided, kStridedHeadsPerThread, 1, kMaxThreads};
   // Work that the GPU can start all at once is bound by latency, which small blocks of short threads cut.
   const double lanes =
       double(p.tokens) * p.heads * (2 * p.features.pairs + p.features.copied) / (2 * kWidest);
@@ -80,13 +81,6 @@ struct Call {
   bool column_per_pair, nope_first, backward, in_place;
 };
 
-// Python allocates results that pass, but a caller in C++ brings its own.
-void check_result(Tensor result, Tensor input) {
-  rows::check_shape("a result", result, input);
-  rows::check_dtype<Element>("a result", result);
-  rows::check_writable("a result", result);
-}
-
 void rotate(const Call& call) {
   JITOPS_CHECK(kSbhd <= call.format && call.format <= kThd, "no tensor format is numbered ", call.format);
   JITOPS_CHECK(kHalves <= call.style && call.style <= kInterleavedToHalves,
@@ -99,8 +93,8 @@ void rotate(const Call& call) {
     JITOPS_CHECK(axes.tokens(y) == axes.tokens(x) && y.size(-1) == x.size(-1), "input_y has shape ",
                  y.shape(), ", but may differ from input_x's ", x.shape(), " only in its heads");
   }
-  if (!call.in_place) check_result(call.out_x, x);
-  if (!call.in_place && call.y) check_result(out_y, y);
+  if (!call.in_place) rows::check_result<Element>("a result", call.out_x, x);
+  if (!call.in_place && call.y) rows::check_result<Element>("a result", out_y, y);
   Params p;
   p.tables = describe_tables(call.cos, call.sin, call.column_per_pair);
   p.placement = describe_placement(call.row_choice, x, axes, p.tables.rows);
@@ -116,12 +110,9 @@ void rotate(const Call& call) {
   p.x_heads = x.size(-2), p.heads = heads, p.tokens = tokens, p.batch = axes.batch_size(x);
   p.style = Style(call.style), p.backward = call.backward;
   fold_batch_into_heads(p);
-  auto are_vectorised = [&](Tensor input, Tensor result) {
-    return rows::is_vectorised(input, kWidest) && (call.in_place || rows::is_vectorised(result, kWidest));
-  };
-  const bool vectorised = p.features.pairs % kWidest == 0 && are_vectorised(x, call.out_x) &&
-                          (!call.y || are_vectorised(y, out_y));
-  launch(p, plan_for(p, vectorised), call.in_place);
+  const rows::Access access = call.y ? rows::access_of({x, call.out_x, y, out_y}, kWidest)
+                                     : rows::access_of({x, call.out_x}, kWidest);
+  launch(p, plan_for(p, access_to_halves(access, p.features, kWidest)), call.in_place);
 }
 
 void rope_1c(MutTensor out, Tensor input, Tensor cos, Optional<Tensor> sin, Optional<Tensor> positions,
@@ -173,7 +164,7 @@ void rope_2d(MutTensor out, Tensor input, Tensor cos_h, Tensor sin_h, Tensor cos
                "img_height ", height, " and img_width ", width, " do not fit input of shape ", input.shape());
   JITOPS_CHECK(size % 2 == 0 && input.is_contiguous(),
                "input must be contiguous, with an even head size, but has shape ", input.shape());
-  check_result(out, input);
+  rows::check_result<Element>("a result", out, input);
   JITOPS_CHECK(out.is_contiguous(), "the result must be contiguous");
   describe_tables(cos_h, sin_h, column_per_pair, "cos_h", "sin_h");
   describe_tables(cos_w, sin_w, column_per_pair, "cos_w", "sin_w");

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, empty_like
 
 from jitops.families.rmsnorm import PUBLIC
-from jitops.families.rmsnorm.modules import kernels, mixed_kernels
+from jitops.families.rmsnorm.modules import backward_kernels, kernels, mixed_backward_kernels, mixed_kernels
 from jitops.loader.table import Dtype, Row, Table
 from jitops.pytorch.op import op
 
@@ -18,6 +18,9 @@ __all__ = ["rms_norm", "rmsnorm2d_fwd", "rmsnorm2d_fwd_with_add"]
 TABLE = Table(
     {"DTYPE": Dtype("input"), "WEIGHT": Dtype("weight")},
     [Row(kernels, same=("DTYPE", "WEIGHT")), mixed_kernels],
+)
+_BACKWARD = Table(
+    TABLE.facts, [Row(backward_kernels, same=("DTYPE", "WEIGHT")), mixed_backward_kernels], follows=TABLE
 )
 
 
@@ -47,8 +50,7 @@ def _backward_in_torch(grad_input: Tensor, grad_weight: Tensor, _: Tensor, *argu
         tensor.copy_(values)
 
 
-# In the forward's library, so that under JITOPS_FALLBACK it takes the path that the forward took.
-@op(TABLE, fallback=_backward_in_torch)
+@op(_BACKWARD, fallback=_backward_in_torch)
 def rms_norm_backward(
     grad_out: Tensor, input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,16 @@ def _plain(variants: Variants) -> Module:
     return Module(
         "rmsnorm",
         sources=[f"{CSRC}/ops/rmsnorm/rmsnorm.cpp"],
-        code_objects=[f"{CSRC}/ops/rmsnorm/forward.cu", f"{CSRC}/ops/rmsnorm/backward.cu"],
+        code_objects=[f"{CSRC}/ops/rmsnorm/forward.cu", f"{CSRC}/ops/rmsnorm/unaligned.cu"],
+        variants=variants,
+    )
+
+
+def _backward(variants: Variants) -> Module:
+    return Module(
+        "rmsnorm",
+        sources=[f"{CSRC}/ops/rmsnorm/gradients.cpp"],
+        code_objects=[f"{CSRC}/ops/rmsnorm/backward.cu"],
         variants=variants,
     )
 
@@ -24,9 +33,13 @@ def _quantising(variants: Variants) -> Module:
     )
 
 
+_MIXED = [{"DTYPE": rows, "WEIGHT": weight} for rows, weight in permutations(FLOAT_DTYPES, 2)]
+
 # One module to the user, in parts that have variants of their own. Without WEIGHT, the weight is of DTYPE.
 kernels = _plain({"DTYPE": FLOAT_DTYPES})
-mixed_kernels = _plain([{"DTYPE": rows, "WEIGHT": weight} for rows, weight in permutations(FLOAT_DTYPES, 2)])
+mixed_kernels = _plain(_MIXED)
+backward_kernels = _backward({"DTYPE": FLOAT_DTYPES})
+mixed_backward_kernels = _backward(_MIXED)
 quantising_kernels = _quantising({"DTYPE": FLOAT_DTYPES, "CODE": CODE_DTYPES})
 mixed_quantising_kernels = _quantising(
     {"DTYPE": ["bfloat16", "float16"], "CODE": CODE_DTYPES, "WEIGHT": ["float32"]}

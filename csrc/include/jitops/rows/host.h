@@ -34,6 +34,15 @@ inline void check_writable(const char* name, jitops::Tensor tensor) {
                  " is an expanded view, whose elements share memory");
 }
 
+// Python allocates results that pass, but a caller in C++ brings its own.
+template <class Element>
+void check_result(const char* name, jitops::Tensor result, jitops::Tensor like) {
+  JITOPS_CHECK(result.shape() == like.shape(), name, " must have shape ", like.shape(), ", not ",
+               result.shape());
+  check_dtype<Element>(name, result);
+  check_writable(name, result);
+}
+
 inline bool same_layout(jitops::Tensor a, jitops::Tensor b) {
   if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
   for (int i = 0; i < a.ndim(); ++i)
@@ -90,6 +99,20 @@ inline bool is_vectorised(jitops::Tensor tensor, int width) {
   return !misfit && tensor.stride(-1) == 1 && !(tensor.size(-1) & (width - 1));
 }
 
+// How much of a row one access can move, from worst to best. rows::Pieces serves the two in the middle.
+enum Access { kStrided, kElements, kPairs, kVectors };
+
+inline Access worse(Access a, Access b) { return a < b ? a : b; }
+
+// The best that all of the tensors allow, where a vector has `width` elements.
+inline Access access_of(std::initializer_list<jitops::Optional<jitops::Tensor>> tensors, int width) {
+  Access access = kVectors;
+  for (const auto& tensor : tensors)
+    while (tensor && access != kStrided && !is_vectorised(*tensor, access == kVectors ? width : int(access)))
+      access = Access(access - 1);
+  return access;
+}
+
 // Tensors that agree in all but their last dimension, with adjacent dimensions merged where all allow it.
 class Layout {
  public:
@@ -108,6 +131,26 @@ class Layout {
 
   bool is_vectorised(int slot, int width) const {
     return slot < 0 || rows::is_vectorised(*tensors_[slot], width);
+  }
+
+  // For an op that treats all elements alike, on tensors of one shape: the best access that they allow. If
+  // they are contiguous and a row is not whole vectors, the slab is one row of all their elements.
+  Access join_rows(int width) {
+    Access access = kVectors;
+    bool contiguous = true;
+    for (int slot = 0; slot < count_; ++slot) access = worse(access, access_of({tensors_[slot]}, width));
+    if (access == kVectors) return access;
+    for (int slot = 0; slot < count_; ++slot) contiguous &= tensors_[slot]->is_contiguous();
+    const int64_t count = input_.numel();
+    if (!contiguous || count > INT32_MAX || access == kStrided) return access;
+    is_joined_ = true, access = kVectors;
+    for (int slot = 0; slot < count_; ++slot) {
+      const int64_t stride = 1;
+      JitopsTensor row = *tensors_[slot]->abi();
+      row.ndim = 1, row.shape = &count, row.strides = &stride;
+      access = worse(access, access_of({jitops::Tensor(&row)}, width));
+    }
+    return access;
   }
 
   // The rows that one launch covers.
@@ -163,7 +206,7 @@ class Layout {
   }
 
   void merge_dims() {
-    for (int axis = input_.ndim() - 2; axis >= 0; --axis) {
+    for (int axis = input_.ndim() - 2; axis >= 0 && !is_joined_; --axis) {
       Dim dim{input_.size(axis), {}};
       if (dim.size == 1) continue;
       Dim* inner = dim_count_ ? &dims_[dim_count_ - 1] : nullptr;
@@ -189,7 +232,7 @@ class Layout {
   Slab slab_at(const int64_t* index) const {
     auto covered = [&](int dim) { return smaller(dims_[dim].size - index[dim], reach(dim)); };
     Slab slab{};
-    slab.extent = {uint32_t(covered(0)), input_.size(-1)};
+    slab.extent = {uint32_t(covered(0)), is_joined_ ? input_.numel() : input_.size(-1)};
     slab.layout_ = this, slab.y_ = covered(1), slab.z_ = covered(2);
     for (int dim = 0; dim < dim_count_; ++dim)
       for (int slot = 0; slot < count_; ++slot) slab.offsets_[slot] += index[dim] * dims_[dim].strides[slot];
@@ -201,6 +244,7 @@ class Layout {
   int count_ = 0;
   Dim dims_[kMaxDims];
   int dim_count_ = 0;
+  bool is_joined_ = false;
 };
 
 // How many of a row's vectors a thread should hold: 2 or 4. With few rows, more threads to each finish
@@ -215,6 +259,55 @@ inline jitops::Extent block_for(int64_t threads) {
   int64_t across = threads > 1024 ? 1024 : ceil_div(threads, kWave) * kWave;
   while (across <= kWave && across / 2 >= threads) across /= 2;
   return {across, across < kSmallestBlock ? kSmallestBlock / across : 1};
+}
+
+// A block for rows::Pieces, whose threads hold `count` vectors each of `width` columns. A team is at least 16
+// lanes, or else has two pieces each. Blocks are larger than block_for's, as short rows may leave half of one
+// empty, and a GPU starts only so many a second.
+inline jitops::Extent block_for_pieces(Access access, int64_t width, int count, int64_t least_threads = 1) {
+  constexpr int kSmallestBlock = 256;
+  int64_t threads = ceil_div(width, count * kGatheredWidth);
+  for (int64_t least : {smaller(ceil_div(width, 2 * access), 16), least_threads})
+    if (threads < least) threads = least;
+  const int64_t across = block_for(threads).x;
+  return {across, across < kSmallestBlock ? kSmallestBlock / across : 1};
+}
+
+// The same, for a block that holds whole rows, with up to `count` vectors to a thread. With few rows, more
+// threads to each finish sooner.
+inline jitops::Extent block_to_hold_pieces(Access access, int64_t row_count, int64_t width, int count,
+                                           int64_t least_threads = 1) {
+  return block_for_pieces(access, width, row_count > jitops::multiprocessors() ? count : 1, least_threads);
+}
+
+// Whether such a block holds a row.
+inline bool holds_pieces(Access access, int64_t width, int count) {
+  return (access == kElements || access == kPairs) && width <= 1024 * count * kGatheredWidth;
+}
+
+// Rows cut into tiles, each a block's. Its row is that of block `blockIdx.x / tiles`.
+struct Tiling {
+  jitops::Extent block;
+  uint32_t tiles = 1;  // along a row
+
+  jitops::Launch over(const Layout::Slab& slab) const {
+    const jitops::Extent grid = slab.grid(block.y);
+    return {{int64_t(grid.x) * tiles, grid.y, grid.z}, block, 0, true};
+  }
+};
+
+// For a rows::Share of `count` vectors, of which a row has `vectors`.
+inline Tiling tile_vectors(int64_t vectors, int count, int64_t least_threads = 1) {
+  const int64_t threads = smaller(ceil_div(vectors, count), 128);
+  const jitops::Extent block = block_for(threads > least_threads ? threads : least_threads);
+  return {block, uint32_t(ceil_div(vectors, block.x * count))};
+}
+
+// For rows::Pieces. The tiles are equally wide, or a row of 4100 would end in a block for four columns.
+inline Tiling tile_pieces(Access access, int64_t width, int count, int64_t least_threads = 1) {
+  const int64_t columns = count * kGatheredWidth, tiles = ceil_div(width, 256 * columns);
+  const jitops::Extent block = block_for_pieces(access, ceil_div(width, tiles), count, least_threads);
+  return {block, uint32_t(ceil_div(width, block.x * columns))};
 }
 
 }  // namespace jitops::rows

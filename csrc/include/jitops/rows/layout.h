@@ -18,4 +18,7 @@ struct Extent {
   int64_t width;
 };
 
+// The elements of one of the vectors that rows::Pieces gathers.
+inline constexpr int kGatheredWidth = 8;
+
 }  // namespace jitops::rows
