@@ -109,6 +109,26 @@ def test_a_tile_of_dot_products_weighs_other_rows(device):
     assert (~around_dots.isnan()).sum() == (~around_rounded.isnan()).sum() == m * width
 
 
+def test_teams_exchange_their_tiles(device):
+    dtype = torch.bfloat16
+    exchange = (
+        jitops.Module("exchange", [DATA / "exchange.cu"], variants=VARIANTS).variant(DTYPE=dtype).exchange
+    )
+    for m, n, width, margin in [(192, 64, 128, 8), (150, 53, 72, 3), (1, 1, 8, 8)]:
+        # Every sum is exact, in any order and through 16 bits.
+        a, b = (
+            amid_nans(torch.randint(-1, 2, (rows, width)).to(device, dtype), margin)[0] for rows in (m, n)
+        )
+        weighted, transposed, scratch = (
+            poisoned(*shape, dtype=torch.float32, device=device) for shape in (a.shape, b.shape, (65, 128))
+        )
+        exchange(weighted, transposed, scratch, a, b)
+        dots = a.double() @ b.double().T
+        assert torch.equal(weighted.double(), dots @ b.double())
+        assert torch.equal(transposed.double(), dots.T @ a.double())
+        assert scratch[:64].isfinite().all() and scratch[64].isnan().all()
+
+
 def embedded_code(library, machine):
     """The library's bytes from the start of its one ELF file for that machine."""
     image = library.read_bytes()

@@ -52,4 +52,9 @@ inline constexpr int kStagedBytes = Rows * (Width + kPadding) * sizeof(Staged<El
 template <class Element, int Rows, int Width>
 inline constexpr int kRoomBytes = kCopiesDirectly ? kStagedBytes<Element, Rows, Width> : 0;
 
+// The shared memory of a StagedTile<Element, Rows, Columns>, each of whose rows has kTilePadding more.
+inline constexpr int kTilePadding = 8;
+template <class Element, int Rows, int Columns>
+inline constexpr int kStagedTileBytes = Rows * (Columns + kTilePadding) * sizeof(Element);
+
 }  // namespace jitops::tiles

@@ -1,17 +1,9 @@
 // The second half of attention's backward pass: the gradients of the keys and values. A block holds a tile
 // of both, and the queries of each head that shares them stream past, so its score tiles are transposed.
 #include "kernel.h"
+#include "totals.h"
 
 namespace attention::portable {
-
-template <class T>
-JITOPS_DEVICE bool has_huge_rows(const Step<T>& step) {
-  bool found = false;
-  repeat<(T::kStep + kTeamSize - 1) / kTeamSize>([&](int i) {
-    found |= needs_lse(step.totals[(i * kTeamSize + threadIdx.x % kTeamSize) % T::kStep].offset);
-  });
-  return any_in_team(found);
-}
 
 template <class T, bool OfKeys, bool OfValues>
 JITOPS_DEVICE void sum_gradients(const BackwardParams& p, const Place<T>& at) {
@@ -31,14 +23,11 @@ JITOPS_DEVICE void sum_gradients(const BackwardParams& p, const Place<T>& at) {
       const Step<T> step = stream.next();
       if (at.team_skips(query)) continue;
 
-      const bool is_any_huge = has_huge_rows<T>(step);
+      const bool is_any_huge = has_huge_rows<T::kStep>(step.totals);
       ScoreTile<T> probabilities = dot_rows(k, step.qk);
       Scored<T> scored = scoring.score(probabilities, query);
       if (is_any_huge)
-        probabilities.each([&](float& x, int, int c) {
-          if (needs_lse(step.totals[column_of(c)].offset))
-            x = less_lse(x, scoring.unit(), *at.query_rows(p.lse, head).at(query + column_of(c), 0));
-        });
+        lower_huge_rows(probabilities, scoring.unit(), step.totals, at.query_rows(p.lse, head), query);
       const ScoreTile<T> kept = scoring.survivors(query);
       ScoreTile<T> grads{};
       if constexpr (OfKeys) grads = dot_rows(v, step.v), scored.forget_hidden(probabilities, grads);

@@ -1,34 +1,9 @@
 // The first half of attention's backward pass: the gradients of the queries and of the bias, and each
 // query's RowTotals. A block holds a tile of queries, and the keys and values stream past.
-#include "../sinks.h"
 #include "kernel.h"
+#include "totals.h"
 
 namespace attention::portable {
-
-// The sum over a row of probability * its gradient equals that of output * its gradient.
-template <class T>
-JITOPS_DEVICE float dot_of_row(const Input& out, const Input& grad_out, int row) {
-  float sum = 0;
-  for (int first = 0; first < kHeadV; first += kLanesPerRow * kChunkWidth) {
-    const int column = first + lane_in_row() * kChunkWidth;
-    const auto a = jitops::to_float(read_chunk<!T::kGeneral>(out, row, column));
-    const auto b = jitops::to_float(read_chunk<!T::kGeneral>(grad_out, row, column));
-    repeat<kChunkWidth>([&](int i) { sum += delta_term(a[i], b[i]); });
-  }
-  return across_row(sum, jitops::Sum());
-}
-
-template <class T>
-JITOPS_DEVICE RowTotals find_totals(const BackwardParams& p, const Place<T>& at, int query, float lse) {
-  float delta = dot_of_row<T>(at.query_rows(p.out, at.head, p.head_v),
-                              at.query_rows(p.grad_out, at.head, p.head_v), query);
-  if (lse == -kInfinity) return {-kInfinity, 0};  // every probability is 0
-  if (p.grad_sinks.data && lane_in_row() == 0)
-    *at.query_rows(p.grad_sinks, at.head).at(query, 0) =
-        grad_sink_of_row(sink_of(p.extras.sinks, at.head), lse, delta);
-  if (p.grad_lse.data) delta -= *at.query_rows(p.grad_lse, at.head).at(query, 0);
-  return {offset_of_lse(lse), delta};
-}
 
 template <class T>
 JITOPS_DEVICE void grad_queries(const BackwardParams& p, const Grid& grid) {
@@ -44,7 +19,7 @@ JITOPS_DEVICE void grad_queries(const BackwardParams& p, const Grid& grid) {
   bool is_any_huge = false;
   repeat<ScoreTile<T>::kLaneRows>([&](int r) {
     const int query = at.team_row + row_of(r);
-    lse[r] = query < at.queries.length ? *at.query_rows(p.lse, at.head).at(query, 0) : -kInfinity;
+    lse[r] = lse_of(p, at, query);
     totals[r] = find_totals(p, at, query, lse[r]);
     is_any_huge |= needs_lse(totals[r].offset);
     if (query < at.queries.length && lane_in_row() == 0) at.totals(p, at.head)[query] = totals[r];

@@ -33,7 +33,16 @@ struct Place {
     band = Band::of(p, queries.length, keys.length);
     // A tile before the first sequence or far past its own has no rows either.
     block_row = unsigned(tile) < kUnbounded / T::kRows ? tile * T::kRows : kUnbounded;
-    team_row = block_row + team() * T::kTeamRows;
+    team_row = block_row + unsigned(team()) * T::kTeamRows % T::kRows;  // spare teams share rows
+  }
+
+  // Cuts the sequence to the queries that see a key and the keys that are seen. The others may hold NaN.
+  JITOPS_DEVICE void drop_unused_rows() {
+    const Range seeing = band.seeing_queries(), seen = band.seen_keys();
+    queries = {queries.start + seeing.begin, clamp(seeing.end - seeing.begin, 0, queries.length)};
+    keys = {keys.start + seen.begin, clamp(seen.end - seen.begin, 0, keys.length)};
+    const int moved = seeing.begin - seen.begin;
+    band = {queries.length, keys.length, band.low + moved, band.high + moved};
   }
 
   JITOPS_DEVICE int held_rows() const { return T::kHoldsKeys ? keys.length : queries.length; }
@@ -69,10 +78,14 @@ struct Place {
     return matrix(tensor, keys, of_head, width);
   }
 
-  JITOPS_DEVICE RowTotals* totals(const BackwardParams& p, int of_head) const {
+  // That of the sequence's first query, among the scratch_rows().
+  JITOPS_DEVICE int64_t scratch_row(const Problem& p, int of_head) const {
     const int64_t tile =
         of_head * tile_count(p.queries, p.batch, kTotalsTile) + first_tile<kTotalsTile>(p.queries, batch);
-    return reinterpret_cast<RowTotals*>(p.scratch) + tile * kTotalsTile;
+    return tile * kTotalsTile;
+  }
+  JITOPS_DEVICE RowTotals* totals(const BackwardParams& p, int of_head) const {
+    return reinterpret_cast<RowTotals*>(p.scratch) + scratch_row(p, of_head);
   }
 
  private:

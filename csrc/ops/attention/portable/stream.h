@@ -29,6 +29,14 @@ class Stream {
 
   // The step lasts until the next call.
   JITOPS_DEVICE Step<T> next() {
+    const Step<T> step = await();
+    request();
+    return step;
+  }
+
+  // The two halves of next(), for a kernel that has a better time for the second. After the last step,
+  // the first is only a barrier.
+  JITOPS_DEVICE Step<T> await() {
     const Step<T> step = stage();
     if (kStages == 1) __syncthreads();
     qk_.finish(step.qk), v_.finish(step.v);
@@ -36,14 +44,8 @@ class Stream {
     await_copies();
     __syncthreads();
     if (kStages == 2) offset_ = T::kStageBytes - offset_;
-    request();
     return step;
   }
-
- private:
-  static_assert(T::kStep <= T::kThreads);
-  static JITOPS_DEVICE bool copies_totals() { return T::kHoldsKeys && threadIdx.x < T::kStep; }
-
   JITOPS_DEVICE void request() {
     if (rows_left_ <= 0) return;
     const Step<T> to = stage();
@@ -53,10 +55,14 @@ class Stream {
     rows_left_ -= T::kStep;
   }
 
+ private:
+  static_assert(T::kStep <= T::kThreads);
+  static JITOPS_DEVICE bool copies_totals() { return T::kHoldsKeys && threadIdx.x < T::kStep; }
+
   JITOPS_DEVICE Step<T> stage() const {
     return {{shared_at<Staged<Element>>(offset_)},
-            {shared_at<Staged<Element>>(offset_ + T::kStep * T::kBytesQK)},
-            shared_at<RowTotals>(offset_ + T::kStep * (T::kBytesQK + T::kBytesV))};
+            {shared_at<Staged<Element>>(offset_ + T::kStep * kBytesQK)},
+            shared_at<RowTotals>(offset_ + T::kStep * (kBytesQK + kBytesV))};
   }
 
   int rows_left_, offset_ = 0;

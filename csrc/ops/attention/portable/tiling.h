@@ -7,7 +7,7 @@
 
 #include <jitops/tiles/sizes.h>
 
-#include "../params.h"
+#include "../sequences.h"
 
 namespace attention::portable {
 
@@ -96,6 +96,9 @@ constexpr Shape shape_of(Pass, bool) { return {JITOPS_WAVE_SIZE, 1, 16, 1}; }
 // A step that is copied directly needs a stage of its own, and any other waits in registers.
 inline constexpr int kStages = kCopiesDirectly ? 2 : 1;
 
+// Of one staged row.
+inline constexpr int kBytesQK = kStagedBytes<Element, 1, kHeadQK>, kBytesV = kStagedBytes<Element, 1, kHeadV>;
+
 // What the backward needs to know of a query's whole row of scores.
 struct alignas(8) RowTotals {
   float offset;  // see offset_of_lse()
@@ -103,6 +106,9 @@ struct alignas(8) RowTotals {
 };
 // The scratch has them for whole tiles of this many queries, head after head.
 inline constexpr int kTotalsTile = 128;
+constexpr int64_t scratch_rows(const Problem& p) {
+  return tile_count(p.queries, p.batch, kTotalsTile) * p.heads * kTotalsTile;
+}
 
 // Each pass has two kernels. The general one serves every call. The other is faster, and takes only aligned
 // rows, a usual scale and no extras.
@@ -118,8 +124,6 @@ struct Tiling {
   static constexpr int kParts = kHoldsKeys && kSplitsKeyGradients ? 2 : 1;
 
   // Shared memory has the stream's stages, then any held rows.
-  static constexpr int kBytesQK = kStagedBytes<Element, 1, kHeadQK>,
-                       kBytesV = kStagedBytes<Element, 1, kHeadV>;
   static constexpr int kStageBytes = kStep * (kBytesQK + kBytesV + (kHoldsKeys ? sizeof(RowTotals) : 0));
   static constexpr int kHeldQKAt = kStages * kStageBytes;
   static constexpr int kHeldVAt = kHeldQKAt + kRoomBytes<Element, kRows, kHeadQK>;

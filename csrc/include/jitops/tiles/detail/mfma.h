@@ -89,17 +89,25 @@ inline constexpr int kAdjacentFeatures = 4;
 JITOPS_DEVICE int feature_of(int f) { return column_of(f); }
 JITOPS_DEVICE int sum_of(int f) { return f; }
 
-// Each 16 lanes point at the 16 quarter rows of a 4 x 16 block, and each gets one of its columns.
+// One such operand. Each 16 lanes point at the 16 quarter rows of a 4 x 16 block, and each gets one of its
+// columns.
+template <class InRows>
+JITOPS_DEVICE Operand read_transposed(InRows from, int row, int column) {
+  const auto* first = from.at(threadIdx.x % kTeamSize / 4, threadIdx.x % 4 * 4);
+  auto read = [&](int down) {
+    using InShared = __attribute__((address_space(3))) Native<short, 4>;
+    const auto* quarter = first + (row + down) * from.kStride + column;
+    return bit_cast<HalfOperand>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((InShared*)quarter));
+  };
+  Operand operand;
+  operand.lo = read(0), operand.hi = read(16);
+  return operand;
+}
+
 template <class Element, int Rows, int Width>
 JITOPS_DEVICE void load_transposed(Operand (&operands)[4], StagedRows<Element, Rows, Width> from, int row,
                                    int column) {
-  const Element* first = from.at(threadIdx.x % kTeamSize / 4, threadIdx.x % 4 * 4);
-  auto read = [&](int down, int across) {
-    using InShared = __attribute__((address_space(3))) Native<short, 4>;
-    const Element* quarter = first + (row + down) * from.kStride + column + across;
-    return bit_cast<HalfOperand>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((InShared*)quarter));
-  };
-  repeat<4>([&](int n) { operands[n].lo = read(0, 16 * n), operands[n].hi = read(16, 16 * n); });
+  repeat<4>([&](int n) { operands[n] = read_transposed(from, row, column + 16 * n); });
 }
 
 #else

@@ -184,6 +184,11 @@ class Held {
     take_from_room();
   }
 
+  // Rows that are in shared memory by the time of the first product, and that other teams may hold too.
+  JITOPS_DEVICE explicit Held(StagedRows<Element, Rows, Width> staged) : staged_(staged) {
+    static_assert(!InRegisters);
+  }
+
   JITOPS_DEVICE detail::Operand operand(int down, int across) const {
     return InRegisters ? operands_[down][across] : load(down, across);
   }
@@ -247,7 +252,8 @@ template <bool Aligned = false, class Element, int Rows, int Width, bool Weighte
 JITOPS_DEVICE void write_rows(const Matrix<Element>& to, const LaneTile<Rows, Width, Weighted>& sums,
                               Room<Element, Rows, RoomWidth> room) {
   static_assert(Width <= RoomWidth, "the room is narrower than the tile");
-  const StagedRows<Element, Rows, Width> staged{detail::rows_in(room).data};
+  constexpr int kPadded = (Width + 63) / 64 * 64;
+  const StagedRows<Element, Rows, kPadded> staged{detail::rows_in(room).data};
   __syncwarp();
   repeat<Rows / 8>([&](int r) {
     repeat<Width / 8>([&](int pair) {
@@ -256,12 +262,13 @@ JITOPS_DEVICE void write_rows(const Matrix<Element>& to, const LaneTile<Rows, Wi
     });
   });
   __syncwarp();
-  using Share = detail::ChunkShare<Rows, Width, kTeamSize>;
+  using Share = detail::ChunkShare<Rows, kPadded, kTeamSize>;
   constexpr int kUnrolled = Aligned ? Share::kCount : 1;
 #pragma unroll kUnrolled
   for (int i = 0; i < Share::kCount; ++i) {
     const int row = Share::row(i), column = Share::column(i);
-    write_run<Aligned>(to, row, column, load<kChunkWidth>(staged.at(row, column)));
+    if (Width == kPadded || column < Width)
+      write_run<Aligned>(to, row, column, load<kChunkWidth>(staged.at(row, column)));
   }
 }
 
