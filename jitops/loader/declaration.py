@@ -142,14 +142,19 @@ def _values(macro: str, given: Any) -> Sequence[str]:
     return list(dict.fromkeys(_define(macro, value)[1] for value in _listed(macro, given)))
 
 
+def _column(macro: str, values: list[object]) -> list[tuple[str, str]]:
+    """Checks each object once, since a long list of variants has few."""
+    defined = {key: _define(macro, value) for key, value in {id(value): value for value in values}.items()}
+    return [defined[id(value)] for value in values]
+
+
 def listed_variants(given: Variants, what: str = "variants") -> Sequence[Variant]:
     found: Sequence[Variant] = []
     if isinstance(given, Mapping):
         found = Product({macro: _values(macro, values) for macro, values in given.items()})
     elif all(variant.keys() == given[0].keys() for variant in given):
-        found = list(
-            dict.fromkeys(tuple(_define(macro, each[macro]) for macro in given[0]) for each in given)
-        )
+        columns = [_column(macro, [each[macro] for each in given]) for macro in (given[0] if given else ())]
+        found = list(dict.fromkeys(zip(*columns, strict=True) if columns else [() for _ in given]))
     if not found:
         raise ValueError(f"{what} must list at least one value for each macro, and the same macros in each")
     return found

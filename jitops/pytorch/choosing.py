@@ -81,7 +81,8 @@ class ByTable(Exports):
         """Whether the next row takes the call. One whose library is missing is not asked again."""
         if not isinstance(error, NotBuiltError):
             return isinstance(error, Declined)
-        if not any(row.optional and row.kind == candidate[0] for row in self.table.rows):
+        declared = next(m._declaration for m, export in self._by_module.items() if export is candidate[1])
+        if not any(row.optional and row.module._declaration is declared for row in self.table.rows):
             return False
         self.clear()
         for key, candidates in self._candidates.items():

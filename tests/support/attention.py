@@ -67,10 +67,12 @@ def falling_back():
 
 
 @contextlib.contextmanager
-def running_on(kind, backward_kind=None):
+def running_on(kind, forward_kind=None, backward_kind=None):
     with attention_table.watching(kind) as taken, poisoned_allocations():
         yield
-    assert taken and set(taken) <= {("forward", kind), ("backward", backward_kind or kind)}, taken
+    assert taken and set(taken) <= {("forward", forward_kind or kind), ("backward", backward_kind or kind)}, (
+        taken
+    )
 
 
 @functools.cache
@@ -123,6 +125,7 @@ class Case:
     bias: tuple | None = None  # its shape
     bias_dtype: torch.dtype | None = None
     slopes: tuple | None = None  # their shape
+    steepest: float = 0.25  # of the slopes
     sinks: torch.Tensor | None = None
     through_lse: bool = False
     spread: float = 1.0  # of q
@@ -151,7 +154,7 @@ class Problem:
         if case.sinks is not None:
             self.sinks = self.options["sink_ptr"] = case.sinks.to(device)
         if case.slopes:
-            self.options["alibi_slopes"] = torch.rand(case.slopes, device=device) / 4
+            self.options["alibi_slopes"] = torch.rand(case.slopes, device=device) * case.steepest
         if self.options.get("dropout_p"):
             self.options["dropout_seed"] = torch.randint(-(2**63), 2**63 - 1, (1,), device=device)
 
@@ -220,9 +223,14 @@ class Problem:
         )
 
     def ours_on(self, kind):
-        too_wide_for_hopper = attention_table.padded_sizes(*self.case.sizes) == (256, 256)
-        backward_kind = "portable" if too_wide_for_hopper else kind
-        with falling_back() if kind == "fallback" else running_on(kind, backward_kind):
+        """Hopper's kernels leave a few uses of a bias to the portable ones."""
+        kinds = [kind, kind]
+        if self.bias is not None:
+            if self.bias.dtype == torch.float32 and self.bias.shape[-2] > 1:
+                kinds[0] = kinds[1] = "portable"
+            if self.sinks is not None or self.options.get("logits_soft_cap"):
+                kinds[1] = "portable"
+        with falling_back() if kind == "fallback" else running_on(kind, *kinds):
             return self.ours()
 
     def with_unused_rows(self, value):

@@ -97,8 +97,7 @@ class Call {
     const int64_t offsets = problem.batch + 1;
     auto* first = static_cast<int32_t*>(jitops::workspace(2 * offsets * sizeof(int32_t)));
     shorten({2, 1}, {{problem.queries, problem.keys},
-                     {int(rows::smaller(a_.bias->size(2), kUnbounded)),
-                      int(rows::smaller(a_.bias->size(3), kUnbounded))},
+                     {extras.bias_queries, extras.bias_keys},
                      {first, first + offsets},
                      problem.batch});
     problem.queries.offsets = first, problem.keys.offsets = first + offsets;
@@ -183,6 +182,8 @@ class Call {
     JITOPS_CHECK_TYPE(extras.float_bias || bias.is<Element>(), "bias must be float32 or ",
                       jitops::dtype_of<Element>, ", not ", bias.dtype());
     extras.bias = scores(bias.raw_data(), bias);
+    extras.bias_queries = packed_ ? rows::smaller(bias.size(2), kUnbounded) : problem.queries.rows;
+    extras.bias_keys = packed_ ? rows::smaller(bias.size(3), kUnbounded) : problem.keys.rows;
   }
 
   void describe_extras() {

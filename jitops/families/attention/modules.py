@@ -1,3 +1,4 @@
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 
@@ -23,36 +24,59 @@ def padded_sizes(head_qk: int, head_v: int) -> tuple[int, int]:
     )
 
 
+def _variants(
+    kind: str, head_sizes: Sequence[tuple[int, int]], choices: Sequence[Mapping[str, object]] = ({},)
+) -> list[dict[str, object]]:
+    return [
+        {"KERNELS": kind, "DTYPE": dtype, "HEAD_QK": head_qk, "HEAD_V": head_v, **choice}
+        for dtype in DTYPES
+        for head_qk, head_v in head_sizes
+        for choice in choices
+    ]
+
+
 def _module(
     kind: str,
     direction: str,
     code_objects: Sequence[str],
     head_sizes: Sequence[tuple[int, int]] = HEAD_SIZES,
-    archs: Sequence[str] = ("all",),
+    changes: Sequence[Mapping[str, bool]] = ({},),
 ) -> Module:
     """The shared export, with the launcher and the kernels in one kind's folder."""
     shared = f"{CSRC}/ops/attention"
+    single = [choice for choice in changes if sum(choice.values()) <= 1]
     return Module(
         _MODULE_NAMES[direction],
         sources=[f"{shared}/{direction}.cpp", f"{shared}/{kind}/launch_{direction}.cpp"],
         code_objects=[f"{shared}/padding.cu", *(f"{shared}/{kind}/{name}" for name in code_objects)],
         flags=_FLAGS,
-        archs=archs,
-        variants=[
-            {"KERNELS": kind, "DTYPE": dtype, "HEAD_QK": head_qk, "HEAD_V": head_v}
-            for dtype in DTYPES
-            for head_qk, head_v in head_sizes
-        ],
+        archs=["sm_90" if kind == "hopper" else "all"],
+        variants=_variants(kind, head_sizes, changes),
+        prebuild=_variants(kind, head_sizes, single) if len(single) < len(changes) else None,
     )
 
 
-hopper_forward = _module("hopper", "forward", ["forward.cu"], archs=["sm_90"])
-# At 256, grad_k and grad_v would not fit in the registers.
-hopper_backward = _module(
-    "hopper", "backward", ["backward.cu", "backward_rows.cu"], HEAD_SIZES[:3], ["sm_90"]
+# Hopper's kernels are compiled for each choice of changes to the scores. Those of one change are prebuilt.
+_CHANGES = [
+    dict(zip(("SOFT_CAP", "BIAS", "ALIBI", "DROPOUT"), choice, strict=True))
+    for choice in itertools.product((False, True), repeat=4)
+    if any(choice)
+]
+# Heads of 192 leave them neither the registers nor the shared memory.
+_SQUARE_SIZES = [sizes for sizes in HEAD_SIZES if sizes[0] == sizes[1]]
+_BETWEEN = (96, 96)  # for the forward
+_HOPPER_FORWARD, _HOPPER_BACKWARD = ["forward.cu", "forward_merge.cu"], ["backward.cu", "backward_rows.cu"]
+
+hopper_forward = _module("hopper", "forward", _HOPPER_FORWARD, sorted([*HEAD_SIZES, _BETWEEN]))
+hopper_backward = _module("hopper", "backward", _HOPPER_BACKWARD)
+hopper_changed_forward = _module(
+    "hopper", "forward", [*_HOPPER_FORWARD, "bias.cu"], sorted([*_SQUARE_SIZES, _BETWEEN]), _CHANGES
+)
+hopper_changed_backward = _module(
+    "hopper", "backward", [*_HOPPER_BACKWARD, "bias.cu"], _SQUARE_SIZES, _CHANGES
 )
 portable_forward = _module("portable", "forward", ["forward.cu"])
-portable_backward = _module("portable", "backward", ["grad_queries.cu", "grad_keys.cu"])
+portable_backward = _module("portable", "backward", ["grad_queries.cu", "grad_keys.cu", "fused.cu"])
 
 
 def _paged_module(

@@ -12,6 +12,7 @@ import torch
 from jitops import devices
 from jitops.families.attention import modules
 from jitops.families.attention.modules import padded_sizes
+from jitops.loader.module import Module
 from jitops.loader.table import Dtype, Equals, Fact, Given, Longer, Row, Size, Table
 
 __all__ = ["BACKWARD", "FORWARD", "kinds_on", "padded_sizes", "watching"]
@@ -21,19 +22,25 @@ _FACTS: dict[str, Fact] = {
     "HEAD_QK": Size("q", -1, round_up=True),
     "HEAD_V": Size("v", -1, round_up=True),
     "EXTRAS": Given(tensors=["alibi_slopes"], numbers=["logits_soft_cap"]),
-    "by_pair": Given(tensors=["bias"], numbers=["dropout_p"]),
+    "SOFT_CAP": Given(numbers=["logits_soft_cap"]),
+    "BIAS": Given(tensors=["bias"]),
+    "ALIBI": Given(tensors=["alibi_slopes"]),
+    "DROPOUT": Given(numbers=["dropout_p"]),
     "deterministic": Given(numbers=["deterministic"]),
 }
-_PLAIN = {"EXTRAS": False, "by_pair": False}
+_NO_BIAS_OR_DROPOUT = {"BIAS": False, "DROPOUT": False}
+_PLAIN = {"EXTRAS": False, **_NO_BIAS_OR_DROPOUT}
 # With num_splits=1 the choice of kernels must not depend on the other sequences.
 _SPLIT_FACTS: dict[str, Fact] = {
     "long_keys": Longer("k", "q", -3, times=8, least=128),
     "unsplit": Equals("num_splits", 1),
+    "offsets": Given(tensors=["cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_kv"]),
 }
-_PAGED_ROWS = [
-    Row(module, {"long_keys": True, "unsplit": False, "by_pair": False}, label="paged", optional=True)
-    for module in (modules.hopper_paged, modules.portable_paged)
-]
+
+
+def _paged_row(module: Module, **when: bool) -> Row:
+    split = {"long_keys": True, "unsplit": False, **_NO_BIAS_OR_DROPOUT}
+    return Row(module, split | when, label="paged", optional=True)
 
 
 def aiters_rows(direction: str) -> list[Row]:
@@ -51,7 +58,7 @@ def aiters_rows(direction: str) -> list[Row]:
 
 
 class _Rows(Sequence[Row]):
-    """The paged rows, AITER's, and the rest. Only a process that can have an AMD GPU declares AITER's."""
+    """Ours, with AITER's before the last. Only a process that can have an AMD GPU declares AITER's."""
 
     def __init__(self, direction: str, *ours: Row) -> None:
         self._direction, self._ours = direction, ours
@@ -62,8 +69,7 @@ class _Rows(Sequence[Row]):
 
     def on_any_machine(self, with_aiters: bool = True) -> list[Row]:
         """For a C++ library, which may run on another."""
-        paged = _PAGED_ROWS if self._direction == "forward" else []
-        return [*paged, *(aiters_rows(self._direction) if with_aiters else []), *self._ours]
+        return [*self._ours[:-1], *(aiters_rows(self._direction) if with_aiters else []), self._ours[-1]]
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self._all())
@@ -77,12 +83,26 @@ class _Rows(Sequence[Row]):
 
 FORWARD = Table(
     _FACTS | _SPLIT_FACTS,
-    _Rows("forward", Row(modules.hopper_forward, _PLAIN), Row(modules.portable_forward)),
+    _Rows(
+        "forward",
+        # Hopper's dense kernels split keys too, and sooner, but only where the host knows the lengths.
+        _paged_row(modules.hopper_paged, offsets=True),
+        Row(modules.hopper_forward, _PLAIN),
+        Row(modules.hopper_changed_forward, optional=True),
+        _paged_row(modules.hopper_paged, offsets=False),
+        _paged_row(modules.portable_paged),
+        Row(modules.portable_forward),
+    ),
     device="q",
 )
 BACKWARD = Table(
     _FACTS,
-    _Rows("backward", Row(modules.hopper_backward, _PLAIN), Row(modules.portable_backward)),
+    _Rows(
+        "backward",
+        Row(modules.hopper_backward, _PLAIN),
+        Row(modules.hopper_changed_backward, optional=True),
+        Row(modules.portable_backward),
+    ),
     device="q",
     follows=FORWARD,
 )

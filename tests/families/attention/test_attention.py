@@ -143,7 +143,7 @@ EXTRAS = {
 }
 
 
-@portable_only
+@each_kind
 @pytest.mark.parametrize("name", EXTRAS)
 def test_extras(device, kind, name):
     check(EXTRAS[name], device, kind)

@@ -25,7 +25,8 @@ from jitops.families.attention.table import BACKWARD, FORWARD
 from support.attention_stand_ins import candidates, exports_arguments
 
 def rows(*shape): return torch.empty(shape, dtype=torch.bfloat16, device="meta")
-x, many, offsets = rows(1, 9, 2, 64), rows(1, 9, 101, 64), rows(2).int()
+x, many, very_many = (rows(1, 9, heads, 64) for heads in (2, 101, 401))
+offsets = rows(2).int()
 
 def run(export, q, k=None, **options):
     k = q if k is None else k
@@ -44,12 +45,15 @@ ROUND = "attention_prepare attention_backward attention_finish"
 HOPPERS_WORK = {
     "'forward', x": "attention_forward",
     "'forward', many": "attention_forward",
-    "'forward', many, right=0": "4 attention_reset attention_forward",
+    "'forward', many, right=0": "attention_forward",
+    "'forward', very_many, right=0": "4 attention_reset attention_forward",
+    # Fifty parts of each row, with their sums and masses.
+    "'forward', x, rows(1, 12800, 2, 64)": f"{50 * 9 * 2 * (64 + 2) * 4} attention_forward attention_merge",
     "'forward', many, key_offsets=offsets": "4 attention_reset attention_forward",
     f"'forward', x[0], {PACKED}": "attention_forward",
     f"'forward', many[0], {PACKED}": "4 fill_padding attention_forward",
     "'forward_without_lse', x": "attention_forward",
-    "'forward_without_lse', many, right=0": "4 attention_reset attention_forward",
+    "'forward_without_lse', very_many, right=0": "4 attention_reset attention_forward",
     "'backward', x": f"{2 * QUERY_BLOCK + 256} {ROUND}",
     "'backward', x, x[:, :, :1]": f"{2 * QUERY_BLOCK + 256 + 2 * 9 * 2 * 64 * 2} {ROUND} sum_parts",
     **{
@@ -93,13 +97,12 @@ def test_hopper_comes_first_where_the_table_sees_nothing_against_it(monkeypatch)
     for table in (FORWARD, BACKWARD):
         assert offered(table, call_of(64, 64, deterministic=True), 0) == both
         for extra in ({"bias": q}, {"slopes": q}, {"soft_cap": 1}, {"dropout": 0.1}):
-            assert offered(table, call_of(64, 64, **extra), 0) == both[1:]
+            assert offered(table, call_of(64, 64, **extra), 0) == both
         with watching("portable"):
             assert offered(table, call_of(64, 64), 0) == both[::-1]
-    assert [offered(table, call_of(256, 8), 0)[0][0] for table in (FORWARD, BACKWARD)] == [
-        "hopper",
-        "portable",
-    ]
+        assert offered(table, call_of(256, 8), 0)[0] == ("hopper", 256, 256)
+        assert offered(table, call_of(192, 128, dropout=0.1), 0)[0] == ("hopper", 256, 256)
+    assert [offered(table, call_of(80, 80), 0)[0][1] for table in (FORWARD, BACKWARD)] == [96, 128]
     with pytest.raises(ValueError, match="no kernels of the kind 'other'"), watching("other"):
         pass
 
@@ -119,6 +122,15 @@ def test_short_queries_over_long_keys_take_the_paged_kernels(queries, keys, opti
     q, k = (torch.empty(1, rows, 1, 64, dtype=torch.bfloat16) for rows in (queries, keys))
     kind, module = candidates(FORWARD, Call(q, k, k, **options), -1, splits)[0]
     assert (kind, module.variants[0].get("CACHE", "bfloat16")) == (first, "bfloat16")
+
+
+def test_hopper_leaves_long_keys_to_the_paged_kernels_only_with_offsets(monkeypatch):
+    monkeypatch.setattr(devices, "named", lambda name: devices.Device("sm_90"))
+    q, k = (torch.empty(1, rows, 1, 64, dtype=torch.bfloat16) for rows in (1, 800))
+    for offsets, expected in ((None, ["hopper", "paged"]), (torch.empty(2), ["paged", "hopper"])):
+        (first, one), (second, other), *_ = candidates(FORWARD, Call(q, k, k, key_offsets=offsets), 0)
+        assert [first, second] == expected
+        assert one.variants[0]["KERNELS"] == other.variants[0]["KERNELS"] == "hopper"
 
 
 @pytest.mark.skipif(bool(torch.version.hip), reason="an AMD GPU needs them")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.attention import NAN, Case, Problem, each_kind_and_the_fallback, each_kind_on_gpu
+from support.attention import NAN, Case, Problem, each_kind, each_kind_and_the_fallback, each_kind_on_gpu
 from support.numerics import dtype_id
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -107,10 +107,11 @@ def test_ordinary_and_large_scores_side_by_side(device, kind, dtype, mode):
     check_mixed_rows(device, kind, case)
 
 
-def test_large_scores_with_extras(device):
+@each_kind
+def test_large_scores_with_extras(device, kind):
     options = {"dropout_p": 0.2, "window_size": (40, 9)}
     check_mixed_rows(
-        device, "portable", Case(RAGGED, "padded", bias=(1, 2, 150, 200), slopes=(2,), options=options)
+        device, kind, Case(RAGGED, "padded", bias=(1, 2, 150, 200), slopes=(2,), options=options)
     )
 
 
@@ -146,7 +147,7 @@ def test_unused_rows_reach_nothing(device, kind, name, mode, value):
     check_unused_rows(Problem(case, device), kind, value)
 
 
-@pytest.mark.parametrize("kind", ["portable", "fallback"])
+@each_kind_and_the_fallback
 @each_dtype
 @pytest.mark.parametrize("name", ["left_of_a_window", "above_the_diagonal"])
 def test_rows_that_a_bias_hides_reach_nothing(device, kind, dtype, name):
@@ -162,6 +163,37 @@ def test_rows_that_a_bias_hides_reach_nothing(device, kind, dtype, name):
     check_unused_rows(problem, kind)
 
 
+HIDDEN_KEYS = {
+    "the last": lambda keys, b: keys >= 300 - 130 * b,
+    "the first": lambda keys, b: keys < 5 + 140 * b,
+    "both ends and a gap": lambda keys, b: (
+        (keys < 3) | (keys // 100 == 1 + b) | (keys % 7 == 0) | (keys > 390)
+    ),
+    "all of a sequence's": lambda keys, b: keys >= 200 * b,
+}
+
+
+@each_kind
+@pytest.mark.parametrize("options", [{}, {"causal": True, "window_size": (60, 0)}], ids=["full", "window"])
+@pytest.mark.parametrize("name", HIDDEN_KEYS)
+def test_keys_that_a_padding_bias_hides_reach_nothing(device, kind, name, options):
+    queries = 400 if device == "cuda" else 70
+    problem = Problem(Case([(queries, 400)] * 2, bias=(2, 1, 1, 400), options=options), device)
+    keys = torch.arange(400, device=device)
+    for b in range(2):
+        problem.bias[b].masked_fill_(HIDDEN_KEYS[name](keys, b), -torch.inf)
+    check_unused_rows(problem, kind)
+
+
+@each_kind
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_bias_of_the_lowest_number_does_not_hide(device, kind, rows):
+    """transformers' masks use it. A row with no other value averages all keys."""
+    problem = Problem(Case([(40, 300)] * 2, bias=(2, 1, rows, 300)), device)
+    problem.bias[0, ..., 100:] = problem.bias[1] = torch.finfo(BF16).min
+    check_output_and_finite_gradients(problem, kind)
+
+
 @each_kind_on_gpu
 @each_dtype
 @pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
@@ -172,7 +204,6 @@ def test_every_variant(device, kind, dtype, sizes):
         check_unused_rows(
             Problem(Case(lengths * 3, "packed", (32, 16), sizes, dtype, options=options), device), kind
         )
-    if kind == "portable":
-        problem = Problem(Case([(70, 150)] * 2, sizes=sizes, dtype=dtype, bias=(2, 1, 70, 150)), device)
-        problem.bias[..., ::3] = problem.bias[:, :, ::5] = -torch.inf
-        check_unused_rows(problem, kind)
+    problem = Problem(Case([(70, 150)] * 2, sizes=sizes, dtype=dtype, bias=(2, 1, 70, 150)), device)
+    problem.bias[..., ::3] = problem.bias[:, :, ::5] = -torch.inf
+    check_unused_rows(problem, kind)

@@ -1,4 +1,4 @@
-"""The dense functions on short queries over long keys, which the paged kernels take."""
+"""The dense functions on short queries over long keys, on the paged kernels."""
 
 import random
 import sys
@@ -25,7 +25,7 @@ CASES = {
 
 
 def run(problem, kind="paged", backward=True):
-    with table.watching() as taken, poisoned_allocations():
+    with table.watching("paged") as taken, poisoned_allocations():
         results = problem.ours() if backward else dict(zip(("out", "lse"), problem.forward(), strict=True))
     assert (taken[0] == ("forward", "paged")) == (kind == "paged"), taken
     return results

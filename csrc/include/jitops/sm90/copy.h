@@ -36,70 +36,112 @@ JITOPS_DEVICE void load_box(uint32_t address, const TensorMap& map, const int (&
 #undef JITOPS_DETAIL_LOAD_BOX
 }
 
+namespace detail {
+
+// A load's coordinates along the two axes of rows in a CountedRowsMap.
+struct InWindow {
+  int row, start;
+
+  template <int Rows>
+  JITOPS_DEVICE InWindow(const CountedRowsMap<Rows>& map, RowsAt at)
+      : start(at.count > 0 ? max(at.row + min(at.count - map.window, 0), 0) : 0) {
+    row = at.count > 0 ? at.row - start : map.window;
+  }
+};
+
+}  // namespace detail
+
+// The rows of a tile for which is_named(row) holds, as Loader::load_without() takes them: bit i of a lane's
+// result stands for row 32 * i + lane.
+template <int Rows, class Test>
+JITOPS_DEVICE uint32_t rows_where(Test is_named) {
+  uint32_t bits = 0;
+  JITOPS_UNROLL
+  for (int i = 0; i < Rows / 32; ++i) bits |= uint32_t(is_named(32 * i + lane_index())) << i;
+  return bits;
+}
+
 // Into L2, for a tile whose shared memory is still in use.
 template <int Columns, int Rows>
-JITOPS_DEVICE void prefetch(const RowsMap<Rows>& map, RowsAt at) {
+JITOPS_DEVICE void prefetch(const RowsMap<Rows>& map, RowsAt at, int first_column = 0) {
   JITOPS_UNROLL
   for (int column = 0; column < Columns; column += kPanelColumns)
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                 "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch));
+                 "r"(first_column + column), "r"(at.row), "r"(at.head), "r"(at.batch));
+}
+template <int Columns, int Rows>
+JITOPS_DEVICE void prefetch(const CountedRowsMap<Rows>& map, RowsAt at) {
+  const detail::InWindow in(map, at);
+  JITOPS_UNROLL
+  for (int column = 0; column < Columns; column += kPanelColumns)
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+                 "r"(column), "r"(at.head), "r"(in.row), "r"(in.start), "r"(at.batch));
 }
 
 // A tile to be loaded, and the tensor that it comes from.
 template <class Element, int Rows, int Columns>
 struct TileLoad {
-  static constexpr int kBytes = sizeof(SharedTile<Element, Rows, Columns>);
-
   SharedTile<Element, Rows, Columns>& tile;
   const RowsMap<Rows>& map;
+  int first_column;
 
+  JITOPS_DEVICE int bytes() const { return sizeof tile; }
   JITOPS_DEVICE void start(RowsAt at, Barrier& loaded) const {
     JITOPS_UNROLL
     for (int panel = 0; panel < tile.kPanels; ++panel)
       load_box(shared_address(tile.panels[panel]), map.map,
-               {panel * kPanelColumns, at.row, at.head, at.batch}, loaded);
+               {first_column + panel * kPanelColumns, at.row, at.head, at.batch}, loaded);
   }
+};
 
-  JITOPS_DEVICE bool has_stray_rows(RowsAt at, int first) const {
-    return first > 0 || (at.count < Rows && at.row + at.count < map.rows);
-  }
+template <class Element, int Rows, int Columns>
+struct CountedTileLoad {
+  SharedTile<Element, Rows, Columns>& tile;
+  const CountedRowsMap<Rows>& map;
 
-  JITOPS_DEVICE void clear_stray_rows(RowsAt at, int first) const {
-    clear(0, min(first, Rows)), clear(min(max(at.count, 0), Rows), Rows);
-  }
-
-  JITOPS_DEVICE void clear(int begin, int end) const {
-    JITOPS_NO_UNROLL
-    for (int byte = begin * kPanelRowBytes + lane_index() * 16; byte < max(end, 0) * kPanelRowBytes;
-         byte += 512)
-      JITOPS_UNROLL
+  JITOPS_DEVICE int bytes() const { return map.box_rows * map.box_heads * Columns * sizeof(Element); }
+  JITOPS_DEVICE void start(RowsAt at, Barrier& loaded) const {
+    const detail::InWindow in(map, at);
+    JITOPS_UNROLL
     for (int panel = 0; panel < tile.kPanels; ++panel)
-      *reinterpret_cast<uint4*>(tile.panels[panel] + byte) = {};
+      load_box(shared_address(tile.panels[panel]), map.map,
+               {panel * kPanelColumns, at.head, in.row, in.start, at.batch}, loaded);
   }
+  // Those that land though they do not count.
+  JITOPS_DEVICE uint32_t stray_rows(RowsAt at) const {
+    if (at.count <= 0 || at.row + at.count >= map.window) return 0;
+    return rows_where<Rows>([&](int row) { return row >= at.count * map.box_heads; });
+  }
+  JITOPS_DEVICE void clear_row(int row) const { tile.clear_row(row); }
 };
 
 // An object that is loaded as it lies, aligned to 16 bytes.
 template <class Object>
 struct ObjectLoad {
-  static constexpr int kBytes = sizeof(Object);
-
   Object& shared;
   const Object& global;
 
+  JITOPS_DEVICE int bytes() const { return sizeof(Object); }
   JITOPS_DEVICE void start(RowsAt, Barrier& loaded) const {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
             shared_address(&shared)),
-        "l"(&global), "n"(kBytes), "r"(loaded.address())
+        "l"(&global), "n"(sizeof(Object)), "r"(loaded.address())
         : "memory");
   }
-  JITOPS_DEVICE bool has_stray_rows(RowsAt, int) const { return false; }
-  JITOPS_DEVICE void clear_stray_rows(RowsAt, int) const {}
+  JITOPS_DEVICE uint32_t stray_rows(RowsAt) const { return 0; }
+  JITOPS_DEVICE void clear_row(int) const {}
 };
 
+// The first column is a multiple of 8.
 template <class Element, int Rows, int Columns>
 JITOPS_DEVICE TileLoad<Element, Rows, Columns> into(SharedTile<Element, Rows, Columns>& tile,
-                                                    const RowsMap<Rows>& map) {
+                                                    const RowsMap<Rows>& map, int first_column = 0) {
+  return {tile, map, first_column};
+}
+template <class Element, int Rows, int Columns>
+JITOPS_DEVICE CountedTileLoad<Element, Rows, Columns> into(SharedTile<Element, Rows, Columns>& tile,
+                                                           const CountedRowsMap<Rows>& map) {
   return {tile, map};
 }
 template <class Object>
@@ -112,25 +154,28 @@ class Loader {
  public:
   JITOPS_DEVICE explicit Loader(Barrier& landed) : landed_(landed) {}
 
-  // Makes one arrival at `loaded`. Rows past those that count may hold anything.
+  // Makes one arrival at `loaded`.
   template <class... Loads>
   static JITOPS_DEVICE void load(Barrier& loaded, RowsAt at, Loads... loads) {
     if (is_elected()) {
-      loaded.arrive_expecting((loads.kBytes + ...));
+      loaded.arrive_expecting((loads.bytes() + ...));
       (loads.start(at, loaded), ...);
     }
     __syncwarp();
   }
 
-  // The same with zeros for those rows and for the tile's rows before `first`, where a product sums over
-  // rows: a weight of 0 does not undo a NaN.
+  // The same through a CountedRowsMap, with zeros in all rows that do not count or are `unwanted`. That is
+  // for a product that sums over rows: a weight of 0 does not undo a NaN.
   template <class... Loads>
-  JITOPS_DEVICE void load_padded(Barrier& loaded, RowsAt at, int first, Loads... loads) {
-    const bool must_clear = (loads.has_stray_rows(at, first) || ...);
+  JITOPS_DEVICE void load_without(uint32_t unwanted, Barrier& loaded, RowsAt at, Loads... loads) {
+    unwanted |= (loads.stray_rows(at) | ...);
+    const bool must_clear = __any_sync(~0u, unwanted);
     load(must_clear ? landed_ : loaded, at, loads...);
     if (!must_clear) return;
     landed_.wait(parity_), parity_ ^= 1;
-    (loads.clear_stray_rows(at, first), ...);
+    JITOPS_NO_UNROLL
+    for (; unwanted; unwanted &= unwanted - 1)
+      (loads.clear_row(32 * (__ffs(unwanted) - 1) + lane_index()), ...);
     publish_shared();
     loaded.arrive_as_warp();
     __syncwarp();

@@ -36,8 +36,8 @@ JITOPS_DEVICE void begin_product() {
   static_assert(dtype_of<Element> == dtype_of<bfloat16> || dtype_of<Element> == dtype_of<float16>,
                 "a product's factors are bfloat16 or float16");
   static_assert(Depth % 16 == 0, "a product sums over a multiple of 16 elements");
-  static_assert(Columns == 32 || (Columns % 64 == 0 && Columns <= 256),
-                "a product has 32, 64, 128, 192 or 256 columns");
+  static_assert(Columns == 32 || Columns == 96 || (Columns % 64 == 0 && Columns <= 256),
+                "a product has 32, 64, 96, 128, 192 or 256 columns");
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 JITOPS_DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -99,6 +99,12 @@ class Pipeline {
   Barrier full_[Stages], empty_[Stages];
 };
 
+// A __syncthreads() for some whole warps. Each set of them needs a `name` of its own, from 1 to 15.
+template <int Threads>
+JITOPS_DEVICE void meet(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(Threads) : "memory");
+}
+
 // Warpgroups take the tensor cores in turn, so that one's products run while the others do arithmetic.
 template <int Groups>
 class Turns {
@@ -107,9 +113,7 @@ class Turns {
     if (group == Groups - 1) pass();
   }
   // Barrier 0 is __syncthreads()'s.
-  JITOPS_DEVICE void take() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(2 * kWarpgroupThreads) : "memory");
-  }
+  JITOPS_DEVICE void take() const { meet<2 * kWarpgroupThreads>(1 + group_); }
   JITOPS_DEVICE void pass() const {
     asm volatile("bar.arrive %0, %1;" ::"r"(group_ == Groups - 1 ? 1 : 2 + group_), "n"(2 * kWarpgroupThreads)
                  : "memory");

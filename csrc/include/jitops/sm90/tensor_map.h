@@ -29,7 +29,16 @@ inline constexpr int kWarpRows = 16, kWarpgroupRows = 64, kWarpgroupThreads = 12
 template <int Rows>
 struct RowsMap {
   TensorMap map;
-  int rows;
+};
+
+// The same, but a load stops at the rows that it counts, and gives zeros for the rest at no cost. Only one
+// that ends within its matrix's first box goes on. A box may have several heads of each row, which then lie
+// next to each other in the tile.
+template <int Rows>
+struct CountedRowsMap {
+  TensorMap map;
+  int box_rows, box_heads;  // their product is at most Rows
+  int window;               // box_rows, unless a matrix has fewer
 };
 
 #if !defined(JITOPS_CODE_OBJECT)
@@ -72,8 +81,18 @@ TensorMap encode_map(const Element* data, const Axis (&axes)[Rank]) {
 
 template <int Rows, class Element>
 void encode_rows(RowsMap<Rows>& map, const Element* data, Axis batch, Axis rows, Axis heads, int columns) {
-  map = {encode_map(data, {{columns, 1, kPanelColumns}, {rows.size, rows.stride, Rows}, heads, batch}),
-         int(rows.size)};
+  map = {encode_map(data, {{columns, 1, kPanelColumns}, {rows.size, rows.stride, Rows}, heads, batch})};
+}
+
+// Rows have two axes here: those in a window, and where that starts. A load slides the window to end with its
+// counted rows, so its box sticks out by the others. None starts before the tensor, since that would fault.
+template <int Rows, class Element>
+void encode_rows(CountedRowsMap<Rows>& map, const Element* data, Axis batch, Axis rows, Axis heads,
+                 int columns) {
+  const int box_rows = Rows / heads.box, window = rows.size < box_rows ? rows.size : box_rows;
+  const Axis within{window, rows.stride, box_rows}, starts{rows.size - window + 1, rows.stride};
+  map = {encode_map(data, {{columns, 1, kPanelColumns}, heads, within, starts, batch}), box_rows, heads.box,
+         window};
 }
 
 // Of a single matrix, which is batch 0 and head 0.

@@ -45,6 +45,13 @@ struct alignas(1024) SharedTile {
     return chunk;
   }
 
+  // By one thread. Those of adjacent rows meet in no bank.
+  JITOPS_DEVICE void clear_row(int row) {
+    JITOPS_NO_UNROLL
+    for (int column = 0; column < Columns; column += 8)
+      asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(chunk_address(row, column)) : "memory");
+  }
+
   // `row` is a multiple of 8. A view that is wider than what is left of its first panel starts at a panel.
   template <int ViewRows = Rows, int ViewColumns = Columns>
   JITOPS_DEVICE SharedView<Element, ViewRows, ViewColumns, kPanelBytes> view(uint32_t row = 0,
@@ -113,19 +120,61 @@ JITOPS_DEVICE NarrowFragment<Element, Columns> narrow(const Fragment<Columns>& w
   return result;
 }
 
+namespace detail {
+
+JITOPS_DEVICE void put_matrices(uint32_t address, const uint32_t* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+}  // namespace detail
+
 // Writes the warp's 16 rows from `row` on, filling the tile's width from the fragment's column `first`.
 template <class Element, int Rows, int TileColumns, int Columns>
 JITOPS_DEVICE void put_rows(SharedTile<Element, Rows, TileColumns>& tile, int row,
                             const NarrowFragment<Element, Columns>& fragment, int first = 0) {
   const uint32_t start = tile.chunk_address(lane_index() % 16, lane_index() / 16 * 8) + row * kPanelRowBytes;
   JITOPS_UNROLL
-  for (int column = 0; column < TileColumns; column += 16) {
-    const uint32_t* words = fragment.words + (first + column) / 4;
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     (start ^ column % kPanelColumns * 2) + column / kPanelColumns * tile.kPanelBytes),
-                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
-  }
+  for (int column = 0; column < TileColumns; column += 16)
+    if (first + column < Columns)
+      detail::put_matrices((start ^ column % kPanelColumns * 2) + column / kPanelColumns * tile.kPanelBytes,
+                           fragment.words + (first + column) / 4);
+}
+
+// The same for a fragment that is narrower than the tile, and goes to its columns from `first` on.
+template <class Element, int Rows, int TileColumns, int Columns>
+JITOPS_DEVICE void put_part_of_rows(SharedTile<Element, Rows, TileColumns>& tile, int row, int first,
+                                    const NarrowFragment<Element, Columns>& fragment) {
+  JITOPS_UNROLL
+  for (int column = 0; column < Columns; column += 16)
+    detail::put_matrices(tile.chunk_address(row + lane_index() % 16, first + column + lane_index() / 16 * 8),
+                         fragment.words + column / 4);
+}
+
+// A warp reads the 16 x 16 elements from that row and column on, as its threads would hold them in a
+// Fragment. If Transposed, the tile's columns are the fragment's rows. `row` and `column` are multiples of 8.
+template <bool Transposed = false, class Element, int Rows, int Columns>
+JITOPS_DEVICE Packed<Element, 8> get_square(const SharedTile<Element, Rows, Columns>& tile, uint32_t row,
+                                            uint32_t column) {
+  const uint32_t lane = lane_index(), down = Transposed ? lane / 16 : lane / 8 % 2,
+                 across = Transposed ? lane / 8 % 2 : lane / 16;
+  column += 8 * across;
+  const uint32_t address = shared_address(&tile) + column / kPanelColumns * tile.kPanelBytes +
+                           (row + 8 * down + lane % 8) * kPanelRowBytes +
+                           (lane % 8 * 16 ^ column % kPanelColumns * 2);
+  Packed<Element, 8> square;
+#define JITOPS_DETAIL_GET_SQUARE(how)                                                                       \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];"                    \
+               : "=r"(square.words[0]), "=r"(square.words[1]), "=r"(square.words[2]), "=r"(square.words[3]) \
+               : "r"(address)                                                                               \
+               : "memory")
+  if constexpr (Transposed)
+    JITOPS_DETAIL_GET_SQUARE(".trans");
+  else
+    JITOPS_DETAIL_GET_SQUARE("");
+#undef JITOPS_DETAIL_GET_SQUARE
+  return square;
 }
 
 }  // namespace jitops::sm90

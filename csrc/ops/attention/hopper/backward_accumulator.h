@@ -5,6 +5,10 @@
 
 namespace attention::backward {
 
+// Those that one copy takes.
+constexpr int kAdjacentWarps = kIsWidest ? 2 : 4;
+using AdjacentShares = WarpShare[kAdjacentWarps];
+
 JITOPS_DEVICE void await_count(const uint32_t* counter, uint32_t least) {
   uint32_t count;
   do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
@@ -26,18 +30,22 @@ JITOPS_DEVICE void accumulate(const Plan& plan, Shared& shared, int group) {
     JITOPS_NO_UNROLL
     for (int i = 0; i < tile.blocks; ++i) {
       const int first_seen = tile.band.keys_of(tile.last_query - i * kBlockQueries, kBlockQueries).begin;
-      const int turn = tile.first_key / kTileKeys - first_seen / kTileKeys;
+      const int turn = tile.first_key / kTileKeys - max(first_seen, tile.first_shown) / kTileKeys;
       JITOPS_NO_UNROLL
       for (int head = 0; head < tile.heads; ++head, ++step) {
         QueryBlock& block = tile.last_block[int64_t(head) * plan.scratch.blocks_per_head - i];
         if (turn) await_count(&block.added[group], plan.deterministic ? turn : 1);
         shared.shares[group].await(step);
-        if (turn)
-          add_object(&block.grad_q[group], shared.grad_q[group]);
-        else
-          store_object(&block.grad_q[group], shared.grad_q[group]);
+        JITOPS_UNROLL
+        for (int warp = 0; warp < 4; warp += kAdjacentWarps) {
+          auto* to = reinterpret_cast<AdjacentShares*>(block.grad_q[group].warps + warp);
+          const auto& from =
+              reinterpret_cast<AdjacentShares&>(shared.share(group, warp, shared.queries.stage(step)));
+          turn ? add_object(to, from) : store_object(to, from);
+        }
         await_stores_read();
         shared.shares[group].vacancy(step).arrive();
+        if (kIsWidest) shared.queries.vacancy(step).arrive();
         if (!turn || plan.deterministic) count_stores(&block.added[group]);
       }
     }

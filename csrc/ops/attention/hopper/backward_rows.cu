@@ -1,6 +1,7 @@
 // The kernels before and after the backward's main one. A block does one QueryBlock.
 #include <jitops/wave.h>
 
+#include "../dropout.h"
 #include "../exponents.h"
 #include "../sinks.h"
 #include "schedule.h"
@@ -15,7 +16,7 @@ constexpr int kChunk = jitops::kVectorWidth<Element>;
 // Heads count fastest, as they usually lie in memory.
 struct Place {
   int batch, head;
-  int row, rows;
+  int first_query, row, rows;
   QueryBlock* block;
 
   JITOPS_DEVICE Place(const Problem& p, Scratch scratch) {
@@ -23,7 +24,7 @@ struct Place {
     head = blockIdx.x % p.heads;
     batch = sequence_of_tile<kBlockQueries>(p.queries, p.batch, index);
     const Span span = span_of(p.queries, batch);
-    const int first_query = (index - first_tile<kBlockQueries>(p.queries, batch)) * kBlockQueries;
+    first_query = (index - first_tile<kBlockQueries>(p.queries, batch)) * kBlockQueries;
     row = span.start + first_query;
     rows = first_query < 0 ? 0 : min(span.length - first_query, kBlockQueries);
     block = scratch.blocks + int64_t(head) * scratch.blocks_per_head + index;
@@ -34,6 +35,9 @@ struct Place {
     return tensor.at(row + offset, batch, head);
   }
 };
+
+// Of the probabilities, on average. The main kernel leaves out its inverse until the end.
+JITOPS_DEVICE float kept_share(const BackwardParams& p) { return kHasDropout ? 1 - p.extras.dropout : 1; }
 
 extern "C" __global__ void __launch_bounds__(kRowThreads)
     attention_prepare(const __grid_constant__ BackwardParams p, Scratch scratch, uint32_t* taken) {
@@ -70,10 +74,17 @@ extern "C" __global__ void __launch_bounds__(kRowThreads)
     if (lane == pass) delta = sum;
   }
   const bool has_huge_rows = __syncthreads_or(needs_lse(offset_of_lse(lse)));
-  if (threadIdx.x == 0) place.block->statistics.has_huge_rows = has_huge_rows;
   if (lane >= kPasses) return;
-  place.block->statistics.offset[row] = offset_of_lse(lse);
-  place.block->statistics.delta[row] = lse == -INFINITY ? 0 : delta - grad_lse;
+  Statistics& statistics = place.block->statistics;
+  const Dropout dropout(kHasDropout ? p.extras : Extras{}, place.batch, place.head);
+  statistics.offset[row] = offset_of_lse(lse);
+  statistics.delta[row] = lse == -INFINITY ? 0 : (delta - grad_lse) * kept_share(p);
+  if (kHasDropout) statistics.hashes[row] = Dropout::hash(dropout.query_salt, place.first_query + row);
+  if (threadIdx.x == 0) {
+    statistics.has_huge_rows = has_huge_rows;
+    if (kHasDropout) statistics.key_salt = dropout.key_salt;
+    if (kHasAlibi) statistics.slope = *p.extras.slopes.at(0, place.batch, place.head);
+  }
   if (p.grad_sinks.data && row < place.rows)
     *place.in(p.grad_sinks, row) = grad_sink_of_row(sink_of(p.extras.sinks, place.head), lse, delta);
 }
@@ -85,6 +96,7 @@ struct ShareChunk {
 // Which share holds a chunk of eight columns, in the first or second 64 rows of a block.
 JITOPS_DEVICE ShareChunk share_of(int rows, int chunk) {
   if (kBlockQueries > 64) return {rows, chunk};
+  if (kHeadQK != 192) return {chunk / (kShareColumns / 8), chunk % (kShareColumns / 8)};
   return chunk < 16 ? ShareChunk{chunk / 8, chunk % 8} : ShareChunk{chunk / 4 % 2, 8 + chunk % 4};
 }
 
@@ -96,6 +108,7 @@ extern "C" __global__ void __launch_bounds__(kRowThreads)
   const Place place(p, scratch);
   if (place.rows <= 0) return;
   const bool was_written = place.block->added[0];
+  const float scale = p.scale / kept_share(p);
 
   Packed<float> held[kPasses][4];
   JITOPS_UNROLL
@@ -105,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(kRowThreads)
     JITOPS_UNROLL
     for (int lane = 0; lane < 4; ++lane)
       held[pass][lane] =
-          jitops::load<4>(place.block->grad_q[group].values[pair / 8 % 4][chunk][pair % 8 * 4 + lane]);
+          jitops::load<4>(place.block->grad_q[group].warps[pair / 8 % 4].values[chunk][pair % 8 * 4 + lane]);
   }
   JITOPS_UNROLL
   for (int pass = 0; pass < kPasses; ++pass) {
@@ -116,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(kRowThreads)
       Vector<float, kChunk> values;
       JITOPS_UNROLL
       for (int i = 0; i < kChunk; ++i)
-        values[i] = was_written ? held[pass][i / 2][2 * half + i % 2] * p.scale : 0;
+        values[i] = was_written ? held[pass][i / 2][2 * half + i % 2] * scale : 0;
       const int row = pair / 8 * 16 + half * 8 + pair % 8;
       if (row < place.rows && column < p.head_qk)
         __stwb(reinterpret_cast<uint4*>(place.in(p.grad_q, row) + column),

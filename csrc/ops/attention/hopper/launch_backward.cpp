@@ -5,7 +5,10 @@ int attention::parts_for(const Problem& p) { return parts_to_fill_a_gpu(p); }
 // A QueryBlock for each block of queries, and then the count of the tiles taken.
 int64_t attention::accept(const BackwardParams& p) {
   using namespace backward;
-  decline_unless_plain(p, p.extras);
+  decline_unless_compiled_for(p, p.extras);
+  // With a sink, the LSE no longer tells which queries the bias leaves no key.
+  JITOPS_DECLINE_UNLESS(!kHasBias || !p.extras.sinks.data, "these kernels take no sinks beside a bias");
+  JITOPS_DECLINE_UNLESS(!kHasSoftCap || !p.grad_bias.data, "these kernels give no dbias beside a soft cap");
   return tile_count(p.queries, p.batch, kBlockQueries) * p.heads * sizeof(QueryBlock) + sizeof(uint32_t);
 }
 
@@ -24,13 +27,14 @@ void attention::run(const BackwardParams& p) {
   encode(plan.k, p, p.k, p.keys, p.key_heads, p.head_qk);
   encode(plan.v, p, p.v, p.keys, p.key_heads, p.head_v);
   plan.lse = p.lse;
-  plan.grad_k = p.grad_k, plan.grad_v = p.grad_v;
+  plan.grad_k = p.grad_k, plan.grad_v = p.grad_v, plan.grad_bias = p.grad_bias;
   plan.problem = p;
   plan.grad_heads = p.grad_heads;
   plan.deterministic = p.deterministic;
   plan.scratch = {reinterpret_cast<QueryBlock*>(p.scratch), int(blocks_per_head)};
-  plan.schedule = schedule_for(tile_count(p.keys, p.batch, kTileKeys) * p.grad_heads);
+  plan.schedule = schedule_for(p, p.keys, kTileKeys, p.grad_heads);
   plan.schedule.taken = reinterpret_cast<uint32_t*>(plan.scratch.blocks + blocks);
+  describe(plan.changes, p, p.extras);
 
   const jitops::Launch rows{blocks, kRowThreads, 0, true};
   prepare(rows, p, plan.scratch, plan.schedule.taken);

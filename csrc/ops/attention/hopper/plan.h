@@ -1,38 +1,66 @@
 // What the Hopper kernels and their launches agree on.
 #pragma once
 
-#include <jitops/sm90/tensor_map.h>
+#include "../divisor.h"
+#include "../merging.h"
 #include "../sequences.h"
-
-namespace sm90 = jitops::sm90;
+#include "changes.h"
 
 namespace attention {
 
 // All that a block may have. Each kernel fills a multiprocessor anyway.
 inline constexpr int kSharedBytes = 227 * 1024;
 
+// A strand is the tiles of one sequence and one head, or of what else a kernel takes in place of a head.
 struct Schedule {
-  int tiles;          // of all heads
+  int tiles;          // in all
   int section_tiles;  // about how many are sorted by weight together
-  uint32_t* taken;    // counts the tiles that blocks have claimed, from 0. Null if they go round in turn.
+  uint32_t* taken;    // counts the tiles that blocks have claimed, from 0. Null if they take turns.
+  Divisor tile_rows;
+  Divisor strands;  // of a sequence
 };
 
 namespace forward {
 
-// Of consumers. Narrow heads have more softmax to hide behind each product, and the registers for a third.
-inline constexpr int kGroups = kHeadQK == 64 ? 3 : 2;
+// Of consumers. Narrow heads have more softmax to hide behind each product, and the registers for a third,
+// unless changes to the scores take those.
+inline constexpr int kGroups = kHeadQK == 64 && !kHasSoftCap && !kAddsToScores && !kHasDropout ? 3 : 2;
 inline constexpr int kThreads = (1 + kGroups) * sm90::kWarpgroupThreads;
-inline constexpr int kTileQueries = kGroups * sm90::kWarpgroupRows;
 inline constexpr int kBlockKeys = kHeadQK == 256 ? 64 : 128;
+inline constexpr int kMostPacked = 32;
 
+// If a tile's keys are split, each part leaves its sums here, for a last kernel to merge.
+struct Parts {
+  Divisor count;
+  uint32_t rows;  // batch x queries x heads
+  Mass* masses;   // [part, row]
+  float* sums;    // [part, row, kHeadV]
+};
+
+// A warpgroup's rows may be a pack of heads that share their keys: row r is then head r % pack of query
+// r / pack. Each part of each pack is a strand.
 struct Plan {
-  sm90::RowsMap<sm90::kWarpgroupRows> q;
-  sm90::RowsMap<kBlockKeys> k, v;
+  sm90::CountedRowsMap<sm90::kWarpgroupRows> q;
+  sm90::CountedRowsMap<kBlockKeys> k, v;
+  Changes changes;
   Problem problem;
   Rows<Element> out;
   Rows<float> lse;
-  Sinks sinks;
+  int groups;           // that work: all, or just one
+  Divisor pack, group;  // the latter counts the heads of a key head
+  Parts parts;
   Schedule schedule;
+};
+
+struct Merge {
+  Parts parts;
+  Divisor heads, queries;
+  int group_bits;  // among how many groups of a block's threads the parts are shared out
+  int head_v;
+  float unit, rescale;
+  Sinks sinks;
+  Rows<Element> out;
+  Rows<float> lse;
 };
 
 }  // namespace forward
@@ -41,22 +69,30 @@ namespace backward {
 
 inline constexpr int kGroups = 2;
 inline constexpr int kThreads = (1 + kGroups) * sm90::kWarpgroupThreads;
-inline constexpr int kTileKeys = kGroups * sm90::kWarpgroupRows;
-inline constexpr int kBlockQueries = kHeadQK == 64 ? 128 : 64;
+// A warpgroup cannot hold both gradients of 64 of the widest keys, so the two then have the same keys.
+inline constexpr bool kIsWidest = kHeadQK == 256;
+inline constexpr int kTileKeys = (kIsWidest ? 1 : kGroups) * sm90::kWarpgroupRows;
+inline constexpr int kBlockQueries = kHeadQK == 64 && !kHasSoftCap && !kHasBias && !kHasDropout ? 128 : 64;
 inline constexpr int kRowThreads = 256;  // of the kernels before and after
 
 // Each warpgroup sums a share of a block's grad_q, 64 rows by this many columns.
 inline constexpr int kShareColumns = kBlockQueries == 64 ? kHeadQK / kGroups : kHeadQK;
 
 // A share lies as the threads of its Fragment hold it.
-struct alignas(16) Share {
-  float values[4][kShareColumns / 8][32][4];  // warp, eight columns, lane, value
+struct alignas(16) WarpShare {
+  float values[kShareColumns / 8][32][4];  // eight columns, lane, value
+};
+struct Share {
+  WarpShare warps[4];
 };
 
 struct alignas(16) Statistics {
   float offset[kBlockQueries];  // see offset_of_lse(); -inf for a row that does not exist
-  float delta[kBlockQueries];   // the sum of out * grad_out, less grad_lse
-  uint32_t has_huge_rows;       // whether any offset needs_lse()
+  float delta[kBlockQueries];   // the sum of out * grad_out, less grad_lse, over dropout's rescale
+  uint32_t hashes[kHasDropout ? kBlockQueries : 1];
+  uint32_t has_huge_rows;  // whether any offset needs_lse()
+  uint32_t key_salt;
+  float slope;
 };
 
 // The scratch memory of one block of queries and one head.
@@ -72,11 +108,13 @@ struct Scratch {
 };
 
 struct Plan {
-  sm90::RowsMap<kBlockQueries> q, grad_out;
-  sm90::RowsMap<kTileKeys> k, v;
+  sm90::CountedRowsMap<kBlockQueries> q, grad_out;
+  sm90::CountedRowsMap<kTileKeys> k, v;
+  Changes changes;
   Problem problem;
   Rows<const float> lse;
   Rows<Element> grad_k, grad_v;
+  Scores<float> grad_bias;
   int grad_heads;
   bool deterministic;
   Scratch scratch;

@@ -5,26 +5,14 @@
 // the tile's keys, it is one part of several, which a last kernel merges.
 #pragma once
 
+#include "../divisor.h"
+#include "../merging.h"
 #include "params.h"
 
 namespace attention::paged {
 
-inline constexpr int kMergeThreads = 128;
 // No prefill is split into parts of fewer keys, and no decode at all if the cache holds no more.
 inline constexpr int kLeastPrefillPart = 512, kShortCache = 128;
-
-// Divides numbers below 2^31 with a multiplication.
-struct Divisor {
-  int value;
-  uint32_t factor, shift;
-
-  static constexpr Divisor of(int value) {
-    uint32_t shift = 0;
-    while ((1u << shift) < uint32_t(value)) ++shift;
-    return {value, uint32_t((((uint64_t(1) << shift) - value) << 32) / value + 1), shift};
-  }
-  constexpr int quotient(uint32_t n) const { return (uint32_t(uint64_t(n) * factor >> 32) + n) >> shift; }
-};
 
 // The rows of a tile.
 struct Target {
@@ -40,11 +28,6 @@ struct alignas(16) Part {
   Target target;
 
   constexpr int slot_of(int part) const { return part ? base_slot + part * slot_stride : first_slot; }
-};
-
-// The highest score of some of a row's keys, or near it, and the sum of their weights if that one's is 1.
-struct alignas(8) Mass {
-  float peak, sum;
 };
 
 // Scratch memory with a slot for each part that one kernel may make.

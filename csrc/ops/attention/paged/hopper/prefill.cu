@@ -9,7 +9,7 @@ namespace attention::paged::hopper {
 using T = Prefill;
 
 // See forward_consumer.h.
-struct Job {
+struct Job : forward::PlainJob {
   static constexpr int kGroups = T::kGroups;
   static constexpr bool kUnitVaries = true;
 
@@ -20,6 +20,7 @@ struct Job {
 
   const Plan& plan;
 
+  JITOPS_DEVICE bool takes_turns(uint32_t) const { return kGroups > 2; }
   JITOPS_DEVICE void await_loads() const { publish_shared(); }
   JITOPS_DEVICE float unit(const Tile& tile) const { return tile.scoring.unit(); }
   JITOPS_DEVICE Range plain_starts(const Tile& tile, int) const {
@@ -93,7 +94,7 @@ class Producer {
 
     constexpr int kBarrier = 1 + T::kGroups;  // the consumers' turns have those below
     if (threadIdx.x == 0) shared_.claimed[tiles_ % 2] = next;
-    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kWarpgroupThreads) : "memory");
+    meet<kWarpgroupThreads>(kBarrier);
     return shared_.claimed[tiles_ % 2];
   }
 
@@ -133,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(T::kThreads, 1)
     Producer(plan, maps, shared).run();
   } else {
     grow_registers<kIsQuantised ? 216 : T::kGroups == 2 ? 224 : 160>();
-    forward::Consumer<Job>({plan}, shared, warp - 4).run();
+    forward::Consumer<Job>({{}, plan}, shared, warp - 4).run();
   }
 }
 
