@@ -15,7 +15,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _LARGEST_MASK = 1 << 30  # in elements
 
 
-def ours(data: Data) -> Attend:
+def ours(data: Data, deterministic: bool = False) -> Attend:
     problem = data.problem
     options = {
         "causal": problem.causal,
@@ -23,7 +23,7 @@ def ours(data: Data) -> Attend:
         "logits_soft_cap": problem.soft_cap,
         "dropout_p": problem.dropout,
         "alibi_slopes": data.slopes,
-        "deterministic": False,
+        "deterministic": deterministic,
     }
     if problem.packed:
         return lambda *qkv: jitops.flash_attn_varlen_func(*qkv, *data.offsets, *data.longest, **options)
@@ -37,7 +37,7 @@ def flash_attention_3(data: Data) -> Attend | None:
         problem.backward
         or problem.dropout
         or problem.alibi
-        or problem.padded
+        or data.bias is not None
         or not util.find_spec("fa3_fwd_interface")
     ):
         return None
@@ -61,7 +61,7 @@ def flash_attention_3(data: Data) -> Attend | None:
 def flash_attention_2(data: Data) -> Attend | None:
     """torch's copy, by the op beneath SDPA, which also takes packed sequences and windows."""
     problem = data.problem
-    if problem.soft_cap or problem.alibi or problem.padded:
+    if problem.soft_cap or problem.alibi or data.bias is not None:
         return None
     offsets = data.offsets if problem.packed else (None, None)
     window = (
@@ -77,9 +77,16 @@ def flash_attention_2(data: Data) -> Attend | None:
 def sdpa(backend: SDPBackend, data: Data) -> Attend | None:
     problem, (queries, keys) = data.problem, data.longest
     # torch's own causal mask is aligned to the top left, and a single query needs none.
-    is_masked = problem.window or problem.alibi or (problem.causal and (1 < queries < keys or problem.padded))
-    is_too_large = is_masked and queries * keys * (problem.heads if problem.alibi else 1) > _LARGEST_MASK
-    if problem.packed or problem.soft_cap or is_too_large:
+    is_masked = (
+        problem.window or problem.alibi or (problem.causal and (1 < queries < keys or data.bias is not None))
+    )
+    is_too_large = (
+        is_masked
+        and queries * keys * (problem.heads if problem.alibi or problem.biased else 1) > _LARGEST_MASK
+    )
+    # In a graph, that backward takes the host's seed of an eager forward for a device's, and faults.
+    faults = backend == SDPBackend.EFFICIENT_ATTENTION and problem.dropout and problem.backward
+    if problem.packed or problem.soft_cap or is_too_large or faults:
         return None
     mask = _whole_mask(data) if is_masked else data.bias
 
@@ -117,12 +124,14 @@ def flex_attention(data: Data, compiled: bool = True) -> Attend | None:
     if not (problem.soft_cap or problem.alibi) or problem.packed or problem.dropout:
         return None
 
+    bias = None if data.bias is None else data.bias.expand(len(problem.keys), problem.heads, queries, keys)
+
     def changed(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         if problem.soft_cap:
             score = problem.soft_cap * torch.tanh(score / problem.soft_cap)
         if data.slopes is not None:
             score = score - data.slopes[head] * (query + keys - queries - key).abs()
-        return score if data.bias is None else score + data.bias[batch, 0, 0, key]
+        return score if bias is None else score + bias[batch, head, query, key]
 
     def is_seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         behind = query + keys - queries - key

@@ -1,5 +1,6 @@
 """Attention as models call it: the shapes and options, and seeded random draws of them."""
 
+import operator
 import random
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ class Problem(NamedTuple):
     dropout: float = 0.0
     alibi: bool = False
     padded: bool = False  # a bias of [B, 1, 1, Sk] hides each sequence's last keys
+    biased: bool = False  # by a random one of [1, H, Sq, Sk]
+    value_size: int = 0  # if it differs from head_size
     dtype: torch.dtype = torch.bfloat16
     backward: bool = False
 
@@ -29,10 +32,27 @@ class Problem(NamedTuple):
         )
         words = [f"{len(self.keys)} x {keys}", f"{queries} queries" * (self.queries != self.keys)]
         words.append(f"heads {self.heads}/{self.key_heads} of {self.head_size}")
-        for name in ("causal", "packed", "window", "soft_cap", "dropout", "alibi", "padded", "backward"):
+        words[-1] += f"/{self.value_size}" * bool(self.value_size)
+        for name in (
+            "causal",
+            "packed",
+            "window",
+            "soft_cap",
+            "dropout",
+            "alibi",
+            "padded",
+            "biased",
+            "backward",
+        ):
             if value := getattr(self, name):
                 words.append(name if value is True else f"{name} {value:g}")
         return ", ".join(filter(None, [*words, "fp16" * (self.dtype == torch.float16)]))
+
+    def operations(self) -> float:
+        """As FlashAttention counts them: half for a causal mask, and five products in the backward."""
+        values = self.value_size or self.head_size
+        depth = 3 * self.head_size + 2 * values if self.backward else self.head_size + values
+        return sum(map(operator.mul, self.queries, self.keys)) * self.heads * depth * (2 - self.causal)
 
 
 class Data:
@@ -41,14 +61,15 @@ class Data:
     def __init__(self, problem: Problem, device: str) -> None:
         self.problem = problem
 
-        def normal(lengths: tuple[int, ...], heads: int) -> Tensor:
+        def normal(lengths: tuple[int, ...], heads: int, width: int) -> Tensor:
             rows = (sum(lengths),) if problem.packed else (len(lengths), lengths[0])
-            made = torch.randn(*rows, heads, problem.head_size, device=device, dtype=problem.dtype)
+            made = torch.randn(*rows, heads, width, device=device, dtype=problem.dtype)
             return made.requires_grad_(problem.backward)
 
         self.qkv = (
-            normal(problem.queries, problem.heads),
-            *(normal(problem.keys, problem.key_heads) for _ in "kv"),
+            normal(problem.queries, problem.heads, problem.head_size),
+            normal(problem.keys, problem.key_heads, problem.head_size),
+            normal(problem.keys, problem.key_heads, problem.value_size or problem.head_size),
         )
         self.offsets = [
             torch.tensor([0, *lengths], device=device).cumsum(0, dtype=torch.int32)
@@ -59,6 +80,8 @@ class Data:
         self.slopes = self.bias = None
         if problem.alibi:
             self.slopes = 2 ** (-8 * torch.arange(1, problem.heads + 1, device=device) / problem.heads)
+        if problem.biased:
+            self.bias = torch.randn(1, problem.heads, *self.longest, device=device, dtype=problem.dtype)
         if problem.padded:
             batch, keys = len(problem.keys), problem.keys[0]
             kept = keys - keys // 2 * torch.arange(batch, device=device) // batch
@@ -71,11 +94,27 @@ def _square(batch: int, length: int) -> dict[str, tuple[int, ...]]:
 
 
 _USUAL = Problem(**_square(4, 4096))
+_LONG, _NARROW = Problem(**_square(1, 16384)), _USUAL._replace(heads=32, key_heads=32, head_size=64)
+_WIDE = _USUAL._replace(heads=8, key_heads=8, head_size=256)
+_RAGGED = (1210, 3301, 655, 4870, 92, 2264, 1507, 2485)
+# Each has 16k tokens and a model width of 2048.
+HEADLINE = [
+    Problem(**_square(16, 1024)),
+    *(problem._replace(causal=causal) for problem in (_USUAL, _LONG, _NARROW) for causal in (False, True)),
+]
+OTHERS = [
+    *(_USUAL._replace(key_heads=key_heads) for key_heads in (4, 1)),
+    Problem(_RAGGED, _RAGGED, packed=True),
+    *(_USUAL._replace(head_size=192, value_size=128, causal=causal) for causal in (False, True)),
+    _WIDE,
+]
+
 _TRAINED = [
     _USUAL._replace(causal=False, padded=True),
+    _USUAL._replace(causal=False, biased=True),
     _USUAL._replace(dropout=0.1),
     _USUAL._replace(soft_cap=30.0),
-    _USUAL._replace(heads=8, key_heads=8, head_size=256),
+    _WIDE,
     _USUAL._replace(head_size=96),
     Problem(**_square(1, 2048), heads=4, key_heads=1),
 ]

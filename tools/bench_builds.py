@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from figures import Figures, parser_for, with_progress
+
 import jitops
 from jitops.build import toolchains
 from jitops.families.attention.modules import hopper_forward
@@ -51,7 +53,7 @@ def in_new_process(case: str, compiler: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -60,9 +62,11 @@ def main() -> None:
         return
     found = {name: each for name in ("cuda", toolchains.NVRTC) if (each := toolchains.find_or_none(name))}
     print(f"{'For sm_90':30}" + "".join(f"{each.identity['compiler']:>16}" for each in found.values()))
-    for case in CASES:
+    figures = Figures(arguments.json)
+    for case in with_progress(CASES):
         rounds = [[in_new_process(case, name) for name in found] for _ in range(arguments.repeats)]
-        medians = map(statistics.median, zip(*rounds, strict=True))
+        medians = list(map(statistics.median, zip(*rounds, strict=True)))
+        figures.add({"case": case, "s": dict(zip(found, medians, strict=True))})
         print(f"{case:30}" + "".join(f"{seconds:14.2f} s" for seconds in medians), flush=True)
 
 

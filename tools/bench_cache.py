@@ -1,6 +1,5 @@
 """How the cache scales with its size and with past edits, and `build --all` with the cores."""
 
-import argparse
 import os
 import resource
 import statistics
@@ -9,6 +8,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from figures import Figures, parser_for, with_progress
 
 import jitops
 from jitops.build import commits, entry, publish, toolchains
@@ -53,7 +54,7 @@ def command_seconds(cache: Path, *arguments: str) -> float:
     return time.perf_counter() - started
 
 
-def after_edits(scratch: Path) -> None:
+def after_edits(scratch: Path, figures: Figures) -> None:
     """Every other edit also changes which headers are read."""
     cases = []
     for edits in EDITS:
@@ -75,21 +76,24 @@ def after_edits(scratch: Path) -> None:
     rounds = [[hit(folder, text) for _, folder, _, text in cases] for _ in range(15)]
     for (edits, _, name, _), times in zip(cases, zip(*rounds, strict=True), strict=True):
         print(f"hit of the {name} of {edits} versions: {statistics.median(times) * 1e3:.1f} ms")
+        figures.add({"case": f"the {name} of {edits} versions", "s": {"hit": statistics.median(times)}})
 
 
-def main(archs: str, scratch: Path) -> None:
+def main(archs: str, scratch: Path, figures: Figures) -> None:
     source = scratch / "demo.cpp"
     source.write_text(SOURCE)
     caches = {size: scratch / str(size) for size in SIZES}
-    for size, cache in caches.items():
-        fill(cache, source, size)
+    for size in with_progress(SIZES):
+        fill(caches[size], source, size)
     hits = [[float(python(cache, "-c", HIT, str(source))) for cache in caches.values()] for _ in range(15)]
     print(f"{'entries':>8}{'import + hit':>14}{'list':>9}{'clean':>9}")
     for (size, cache), times in zip(caches.items(), zip(*hits, strict=True), strict=True):
         listing, cleaning = command_seconds(cache, "list"), command_seconds(cache, "clean")
         print(f"{size:8}{statistics.median(times) * 1e3:11.1f} ms{listing:7.2f} s{cleaning:7.2f} s")
+        seconds = {"hit": statistics.median(times), "list": listing, "clean": cleaning}
+        figures.add({"case": f"{size} entries", "s": seconds})
 
-    after_edits(scratch)
+    after_edits(scratch, figures)
 
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     cold = command_seconds(scratch / "all", "build", "--all", "--arch", archs)
@@ -97,11 +101,16 @@ def main(archs: str, scratch: Path) -> None:
     libraries = len(list(scratch.glob("all/*/*/*/*.so")))
     print(f"build --all --arch {archs}: {libraries} libraries in {cold:.1f} s,", end=" ")
     print(f"{busy:.1f} of {len(os.sched_getaffinity(0))} cores busy;", end=" ")
-    print(f"again {command_seconds(scratch / 'all', 'build', '--all', '--arch', archs):.2f} s")
+    again = command_seconds(scratch / "all", "build", "--all", "--arch", archs)
+    print(f"again {again:.2f} s")
+    figures.add(
+        {"case": f"all {libraries} libraries", "s": {"cold": cold, "again": again}, "busy cores": busy}
+    )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--arch", default="native", help="for `build --all`")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
-        main(parser.parse_args().arch, Path(directory))
+        main(options.arch, Path(directory), Figures(options.json))

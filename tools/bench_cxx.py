@@ -4,7 +4,6 @@
 own work, and counts its instructions if valgrind is installed.
 """
 
-import argparse
 import os
 import re
 import shutil
@@ -12,6 +11,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from figures import Figures, parser_for, with_progress
 
 import jitops
 from jitops import devices
@@ -54,9 +55,10 @@ def instructions(command: list[str], case: str, environment: dict[str, str]) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--stand-in", action="store_true", help="use no GPU")
-    stand_in = parser.parse_args().stand_in
+    options = parser.parse_args()
+    stand_in = options.stand_in
     if not (stand_in or devices.gpu_archs()):
         parser.error("no GPU is visible: pass --stand-in")
     arch, environment = "sm_90" if stand_in else devices.gpu_archs()[0], dict(os.environ)
@@ -81,7 +83,10 @@ def main() -> None:
         heading = "| Call | Kernels | Host, us | Over a bare launch, us a kernel |"
         print(heading + " Instructions |" * bool(counts))
         print("|---" * (5 if counts else 4) + "|")
-        for name, (kernels, time) in cases.items():
+        figures = Figures(options.json, gpu="a stand-in" if stand_in else arch)
+        for name in with_progress(cases):
+            kernels, time = cases[name]
+            figures.add({"case": name, "kernels": kernels, "us": {"host": time}})
             counted = f" {instructions(command, name, environment):,.0f} |" if counts else ""
             print(f"| {name} | {kernels} | {time:.2f} | {time / kernels - cases['bare'][1]:.2f} |{counted}")
 

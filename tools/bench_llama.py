@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+from figures import Figures, parser_for, with_progress
 
 _ROUNDS, _VOCABULARY = 7, 32000
 _SIZES = {
@@ -138,7 +139,7 @@ def _answer(child: Connection) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     for name, default in _SIZES.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
     parser.add_argument("--device", default="cuda")
@@ -155,14 +156,15 @@ def main() -> None:
             process.start()
             theirs.close()
             children[name] = process, ours
-    warm = {name: _answer(child) for name, (_, child) in children.items()}
-    print(f"{torch.cuda.get_device_name() if sizes.device == 'cuda' else 'CPU'}, torch {torch.__version__}\n")
+    warm = {name: _answer(children[name][1]) for name in with_progress(children)}
+    figures = Figures.of_torch(sizes.json)
     print(f"| Median of {_ROUNDS} | Stock | jitops | Ratio | Losses or top logits |\n|---|---|---|---|---|")
     for name, (process, child) in children.items():
         if warm[name]:
             child.send("go")
         if warm[name] and (answer := _answer(child)):
             (stock, jitops), values = answer
+            figures.add({"case": name, "device": sizes.device, "ms": {"stock": stock, "jitops": jitops}})
             shown = ", ".join(f"{value:.3f}" for value in values)
             print(
                 f"| {name} | {stock:.1f} ms | {jitops:.1f} ms | {jitops / stock:.2f} | {shown} |", flush=True

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from figures import Figures, parser_for, with_progress
 
 SOURCES = Path(__file__).parent / "scale"
 # jitops is left to find its default cache, as it must for most users.
@@ -186,20 +187,22 @@ def shipped_calls() -> dict[str, tuple[Any, ...]]:
     return calls
 
 
-def print_call_times(launchers: dict[str, Any], bursts: int) -> None:
+def print_call_times(launchers: dict[str, Any], bursts: int, figures: Figures) -> None:
     out, small = torch.ones(2, 1024, device="cuda")
     calls = {**{name: (scale, out, small, 2.0) for name, scale in launchers.items()}, **shipped_calls()}
     print(f"\n{'':34}{'one call':>10}")
     for name, seconds in call_times(calls, bursts).items():
         print(f"{name:34}{seconds * 1e6:7.2f} us")
+        figures.add({"case": name, "s": {"call": seconds}})
 
 
-def main(loaders: list[str], repeats: int, scratch: Path) -> None:
+def main(loaders: list[str], repeats: int, scratch: Path, figures: Figures) -> None:
     print(f"{'':20}{'cold':>9}{'warm':>12}")
     arch = import_module("jitops.devices").named().arch
     bare = [bare_compile(arch, SOURCES / "bare.cu", "-o", scratch / "bare.so") for _ in range(repeats)]
     print(f"{'bare clang' if torch.version.hip else 'bare nvcc':20}{statistics.median(bare):7.2f} s")
-    for name in [*OPS, *loaders]:
+    figures.add({"case": "bare compiler", "s": {"cold": statistics.median(bare)}})
+    for name in with_progress([*OPS, *loaders]):
         builds = repeats if name.startswith("jitops") else 1
         try:
             cold = [in_new_process(name, scratch / (f"{name}-{i}" if i else "shared")) for i in range(builds)]
@@ -211,15 +214,16 @@ def main(loaders: list[str], repeats: int, scratch: Path) -> None:
             continue
         warm = [in_new_process(name, scratch / "shared") for _ in range(repeats)]
         print(f"{name:20}{statistics.median(cold):7.2f} s{statistics.median(warm) * 1e3:9.1f} ms", flush=True)
+        figures.add({"case": name, "s": {"cold": statistics.median(cold), "warm": statistics.median(warm)}})
 
     os.environ.update(dict.fromkeys(CACHE_VARIABLES, str(scratch / "shared")))
     has_exchange = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
     launchers = {"bare C launcher": bare_launcher(arch, scratch)} if has_exchange else {}
-    print_call_times({**launchers, **{name: LOADERS[name][1]() for name in loaders}}, bursts=100)
+    print_call_times({**launchers, **{name: LOADERS[name][1]() for name in loaders}}, 100, figures)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument(
         "--skip", nargs="*", default=[], choices=list(LOADERS), help="cpp_extension takes a minute"
     )
@@ -230,13 +234,13 @@ if __name__ == "__main__":
     if options.child:
         print(first_call(options.child))
         sys.exit()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    figures = Figures.of_torch(options.json)
     if options.calls_only:
-        print_call_times({"jitops": with_jitops()}, bursts=40)
+        print_call_times({"jitops": with_jitops()}, 40, figures)
         sys.exit()
     chosen = [
         name for name, (package, _) in LOADERS.items() if name not in options.skip and util.find_spec(package)
     ]
     os.environ.pop("JITOPS_CACHE_DIR", None)
     with tempfile.TemporaryDirectory() as directory:
-        main(chosen, options.repeats, Path(directory))
+        main(chosen, options.repeats, Path(directory), figures)

@@ -19,6 +19,7 @@ from importlib import import_module, util
 from pathlib import Path
 
 import torch
+from figures import Figures, parser_for, with_progress
 from kernel_timing import Case, microseconds
 from torch import Tensor
 
@@ -69,13 +70,14 @@ def first_calls(tuner: str) -> list[float]:
     return seconds
 
 
-def print_first_calls(tuners: list[str], scratch: Path) -> None:
+def print_first_calls(tuners: list[str], scratch: Path, figures: Figures) -> None:
     print(f"{'First calls':14}{'cold':>10}{'next key':>12}{'warm':>12}{'next key':>12}")
-    for tuner in tuners:
+    for tuner in with_progress(tuners):
         command = [sys.executable, __file__, "--child", tuner, str(scratch)]
         cold, warm = (json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(2))
         rest = "".join(f"{seconds * 1e3:9.1f} ms" for seconds in (cold[1], *warm))
         print(f"{tuner:14}{cold[0]:8.2f} s{rest}", flush=True)
+        figures.add({"case": f"{tuner}'s first calls", "s": {"cold": cold, "warm": warm}})
 
 
 def untuned(side: int, depth: int) -> Gemm:
@@ -89,7 +91,7 @@ def untuned(side: int, depth: int) -> Gemm:
     return gemm
 
 
-def print_call_times(contenders: dict[str, Gemm]) -> None:
+def print_call_times(contenders: dict[str, Gemm], figures: Figures) -> None:
     # The cpu arch runs a kernel within the call, so there the product is empty.
     a, b = factors(16 * (DEVICE == "cuda"), 16, 64)
     least = dict.fromkeys(contenders, float("inf"))
@@ -100,43 +102,45 @@ def print_call_times(contenders: dict[str, Gemm]) -> None:
             for _ in range(100):
                 gemm(a, b)
             least[name] = min(least[name], (time.perf_counter() - started) / 100)
+    figures.add({"case": "host time of a call", "s": least})
     print("\nHost time of a call")
     for name, seconds in least.items():
         print(f"{name:22}{seconds * 1e6:8.2f} us")
 
 
-def print_kernel_times(contenders: dict[str, Gemm]) -> None:
-    for m, n, k in SHAPES:
+def print_kernel_times(contenders: dict[str, Gemm], figures: Figures) -> None:
+    for m, n, k in with_progress(SHAPES):
         case = Case(f"{m} x {n} x {k}", 2 * (m * k + n * k + m * n), partial(factors, m, n, k), contenders)
         print(f"\nKernel time, {case.name}")
-        for name, taken in microseconds(case).items():
+        figures.add({"case": case.name, "us": (times := microseconds(case))})
+        for name, taken in times.items():
             print(f"{name:22}{taken:8.1f} us")
 
 
-def main(scratch: Path) -> None:
+def main(scratch: Path, figures: Figures) -> None:
     write_example(scratch)
     os.environ.update(JITOPS_CACHE_DIR=str(scratch / "jitops"), TRITON_CACHE_DIR=str(scratch / "triton"))
     for name in ("JITOPS_NO_TUNING", "JITOPS_PREBUILT"):
         os.environ.pop(name, None)
     tuners = ["jitops", *(["Triton"] if DEVICE == "cuda" and util.find_spec("triton") else [])]
-    print(f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'cpu'}, torch {torch.__version__}")
-    print_first_calls(tuners, scratch)
+    print_first_calls(tuners, scratch, figures)
     sys.path.insert(0, str(scratch))
     tuned = {f"{tuner}, tuned": import_module(TUNERS[tuner]).gemm for tuner in tuners}
     fixed = {
         f"jitops, {side} x {depth}": untuned(side, depth) for side in (64, 32, 128) for depth in (64, 128)
     }
-    print_call_times({**tuned, "jitops, untuned": fixed["jitops, 64 x 64"]})
+    print_call_times({**tuned, "jitops, untuned": fixed["jitops, 64 x 64"]}, figures)
     if DEVICE == "cuda":
-        print_kernel_times(tuned | fixed)
+        print_kernel_times(tuned | fixed, figures)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
-    if child := parser.parse_args().child:
+    options = parser.parse_args()
+    if child := options.child:
         sys.path.insert(0, child[1])
         print(json.dumps(first_calls(child[0])))
     else:
         with tempfile.TemporaryDirectory() as directory:
-            main(Path(directory))
+            main(Path(directory), Figures.of_torch(options.json))

@@ -11,12 +11,12 @@ TOKENS = [1, 128, 16384]
 HEADS, KEY_HEADS, SIZE, PAGE = 32, 8, 128, 16
 
 
-def step(tokens: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def step(tokens: int, dtype: torch.dtype, size: int = SIZE) -> tuple[Tensor, ...]:
     """The packed q, k and v, both caches, and each token's slot, which is also its position."""
     blocks = -(-tokens // PAGE)
-    caches = (torch.empty(blocks, PAGE, KEY_HEADS, SIZE, dtype=dtype, device="cuda") for _ in range(2))
+    caches = (torch.empty(blocks, PAGE, KEY_HEADS, size, dtype=dtype, device="cuda") for _ in range(2))
     return (
-        normal(tokens, HEADS + 2 * KEY_HEADS, SIZE),
+        normal(tokens, HEADS + 2 * KEY_HEADS, size),
         *caches,
         torch.randperm(blocks * PAGE, device="cuda")[:tokens],
     )
@@ -33,7 +33,7 @@ def store(cache: Tensor, slots: Tensor, values: Tensor, scale: Tensor | None = N
     cache[slots // PAGE, slots % PAGE] = values
 
 
-def write(tokens: int, quantised: bool) -> Case:
+def write(tokens: int, quantised: bool, size: int = SIZE) -> Case:
     dtype, scale = jitops.fp8_dtype() if quantised else torch.bfloat16, torch.ones(1, device="cuda")
 
     def ours(packed: Tensor, *places: Tensor) -> None:
@@ -56,14 +56,17 @@ def write(tokens: int, quantised: bool) -> Case:
     contenders = {"jitops": ours, "torch.compile": compiled(in_torch)}
     if not quantised:
         contenders |= from_flashinfer("append_paged_kv_cache", appending)
-    name = f"cache write {tokens}x{KEY_HEADS}x{SIZE}{' to fp8' * quantised}"
+    name = f"cache write {tokens}x{KEY_HEADS}x{size}{' to fp8' * quantised}"
     return Case(
-        name, tokens * KEY_HEADS * SIZE * 2 * (2 + dtype.itemsize), lambda: step(tokens, dtype), contenders
+        name,
+        tokens * KEY_HEADS * size * 2 * (2 + dtype.itemsize),
+        lambda: step(tokens, dtype, size),
+        contenders,
     )
 
 
-def rotate_and_write(tokens: int) -> Case:
-    table = normal(max(TOKENS), SIZE)
+def rotate_and_write(tokens: int, size: int = SIZE) -> Case:
+    table = normal(max(TOKENS), size)
 
     def ours(packed: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
         return jitops.fused_qk_rope_reshape_and_cache(
@@ -89,19 +92,19 @@ def rotate_and_write(tokens: int) -> Case:
         store(values, slots, v)
         return q, k
 
-    name = f"RoPE + cache write {tokens}x({HEADS}+{KEY_HEADS})x{SIZE}"
-    moved = tokens * SIZE * 2 * (2 * HEADS + 5 * KEY_HEADS + 1)
+    name = f"RoPE + cache write {tokens}x({HEADS}+{KEY_HEADS})x{size}"
+    moved = tokens * size * 2 * (2 * HEADS + 5 * KEY_HEADS + 1)
     return Case(
         name,
         moved,
-        lambda: step(tokens, torch.bfloat16),
+        lambda: step(tokens, torch.bfloat16, size),
         {"jitops": ours, "torch.compile": compiled(in_torch)},
     )
 
 
-def merge(tokens: int) -> Case:
+def merge(tokens: int, size: int = SIZE) -> Case:
     def make_inputs() -> tuple[Tensor, ...]:
-        return *activations(2, tokens, HEADS, SIZE), *normal(2, HEADS, tokens, dtype=torch.float32)
+        return *activations(2, tokens, HEADS, size), *normal(2, HEADS, tokens, dtype=torch.float32)
 
     def ours(a: Tensor, b: Tensor, a_lse: Tensor, b_lse: Tensor) -> tuple[Tensor, Tensor]:
         jitops.merge_attn_states(
@@ -122,8 +125,8 @@ def merge(tokens: int) -> Case:
         ),
     }
     return Case(
-        f"merge_attn_states {tokens}x{HEADS}x{SIZE}",
-        tokens * HEADS * (SIZE * 6 + 12),
+        f"merge_attn_states {tokens}x{HEADS}x{size}",
+        tokens * HEADS * (size * 6 + 12),
         make_inputs,
         contenders,
     )
@@ -133,4 +136,7 @@ GROUPS = {
     "cache_write": over([(tokens, False) for tokens in TOKENS] + [(max(TOKENS), True)], write),
     "rope_and_cache": over([(tokens,) for tokens in TOKENS], rotate_and_write),
     "merge": over([(tokens,) for tokens in TOKENS], merge),
+    "odd_cache_write": over([(8192, False, 100), (8192, False, 99)], write),
+    "odd_rope_and_cache": over([(4096, 100), (4096, 126)], rotate_and_write),
+    "odd_merge": over([(4096, 100), (4096, 99)], merge),
 }

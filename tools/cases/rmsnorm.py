@@ -6,7 +6,17 @@ from kernel_timing import Case
 from torch import Tensor
 
 import jitops
-from cases import activations, compiled, from_flashinfer, normal, over
+from cases import (
+    DENSE,
+    ODD_SHAPES,
+    ODD_STRIDE,
+    OFF_BY_ONE,
+    Placement,
+    compiled,
+    from_flashinfer,
+    normal,
+    over,
+)
 from cases.quant import quantised
 from jitops.families.rmsnorm.api import rms_norm_backward
 
@@ -18,7 +28,7 @@ def norm_in_fp32(h: Tensor, weight: Tensor) -> Tensor:
     return h * torch.rsqrt(h.square().mean(-1, keepdim=True) + EPSILON) * weight.float()
 
 
-def norm(rows: int, width: int) -> Case:
+def norm(rows: int, width: int, placement: Placement = DENSE) -> Case:
     weight = normal(width)
     wide_weight = weight.float()
     contenders = {
@@ -29,11 +39,14 @@ def norm(rows: int, width: int) -> Case:
         "torch": lambda x: F.rms_norm(x, (width,), weight, EPSILON),
     }
     return Case(
-        f"rms_norm {rows}x{width}", rows * width * 4, partial(activations, 1, rows, width), contenders
+        f"rms_norm {rows}x{width}{placement}",
+        rows * width * 4,
+        partial(placement.activations, 1, rows, width),
+        contenders,
     )
 
 
-def add_norm(rows: int, width: int) -> Case:
+def add_norm(rows: int, width: int, placement: Placement = DENSE) -> Case:
     weight = normal(width)
 
     def traced(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,11 +65,14 @@ def add_norm(rows: int, width: int) -> Case:
         "torch": lambda x, residual: (h := x + residual, F.rms_norm(h, (width,), weight, EPSILON)),
     }
     return Case(
-        f"add + norm {rows}x{width}", rows * width * 8, partial(activations, 2, rows, width), contenders
+        f"add + norm {rows}x{width}{placement}",
+        rows * width * 8,
+        partial(placement.activations, 2, rows, width),
+        contenders,
     )
 
 
-def add_norm_quant(rows: int, width: int, group: int) -> Case:
+def add_norm_quant(rows: int, width: int, group: int, placement: Placement = DENSE) -> Case:
     weight = normal(width)
 
     def traced(x: Tensor, residual: Tensor) -> tuple[Tensor, ...]:
@@ -71,18 +87,21 @@ def add_norm_quant(rows: int, width: int, group: int) -> Case:
         )
         return out, scales, total
 
-    name = f"add + norm + {'per-token' if group == width else 'group'} fp8 {rows}x{width}"
+    name = f"add + norm + {'per-token' if group == width else 'group'} fp8 {rows}x{width}{placement}"
     moved = rows * (width * 7 + width // group * 4)
     return Case(
-        name, moved, partial(activations, 2, rows, width), {"jitops": ours, "torch.compile": compiled(traced)}
+        name,
+        moved,
+        partial(placement.activations, 2, rows, width),
+        {"jitops": ours, "torch.compile": compiled(traced)},
     )
 
 
-def backward(rows: int, width: int) -> Case:
+def backward(rows: int, width: int, placement: Placement = DENSE) -> Case:
     weight = normal(width)
 
     def make_inputs() -> tuple[Tensor, ...]:
-        grad, x = activations(2, rows, width)
+        grad, x = placement.activations(2, rows, width)
         return grad, x, torch.rsqrt(x.float().square().mean(-1, keepdim=True) + EPSILON)
 
     # The peers get the forward's rsqrt, which their autograd saves.
@@ -98,16 +117,25 @@ def backward(rows: int, width: int) -> Case:
             grad, x, [width], r, weight, [True, True]
         ),
     }
-    return Case(f"norm backward {rows}x{width}", rows * width * 6, make_inputs, contenders)
+    return Case(f"norm backward {rows}x{width}{placement}", rows * width * 6, make_inputs, contenders)
 
 
 GROUPS = {
     "norm": over(NORM_SHAPES, norm),
-    # Their rows start on 8, 4 and 2 bytes.
-    "odd_norm": over([(4096, 4100), (4096, 4098), (4096, 4097)], norm),
     "add_norm": over(NORM_SHAPES, add_norm),
     "add_norm_quant": over(
         [(*shape, shape[1]) for shape in NORM_SHAPES] + [(4096, 4096, 128)], add_norm_quant
     ),
     "norm_backward": over([*NORM_SHAPES[1:], (8192, 16384)], backward),
+    "odd_norm": over(
+        [(4096, width) for width in (4100, 4099, 4097, 5122)]
+        + [(16384, 1001), (131072, 130), (163840, 100), (163840, 99), (1024, 20001), (128, 4097)]
+        + [(4096, 4096, OFF_BY_ONE), (4096, 4096, ODD_STRIDE)],
+        norm,
+    ),
+    "odd_add_norm": over(ODD_SHAPES, add_norm),
+    "odd_add_norm_quant": over(
+        [(4096, 4100, 4100), (4096, 4097, 4097), (4096, 4096, 128, OFF_BY_ONE)], add_norm_quant
+    ),
+    "odd_norm_backward": over([*ODD_SHAPES, (2048, 12289)], backward),
 }

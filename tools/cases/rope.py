@@ -4,7 +4,15 @@ import torch
 from kernel_timing import Case
 from torch import Tensor
 
-from cases import activations, compiled, from_flashinfer, normal, over
+from cases import (
+    DENSE,
+    OFF_BY_ONE,
+    Placement,
+    compiled,
+    from_flashinfer,
+    normal,
+    over,
+)
 from jitops.families.rope import api as rope
 from jitops.families.rope.vllm import rope_cached_thd_positions_offsets_2c_fwd_inplace
 
@@ -13,13 +21,15 @@ QUERY_HEADS, KEY_HEADS = 32, 8
 MAX_POSITIONS = 8192
 
 
-def angles(rows: int) -> Tensor:
-    frequencies = 10000 ** -(torch.arange(0, HEAD_SIZE, 2, device="cuda") / HEAD_SIZE)
+def angles(rows: int, size: int = HEAD_SIZE) -> Tensor:
+    frequencies = 10000 ** -(torch.arange(0, size, 2, device="cuda") / size)
     return torch.outer(torch.arange(rows, device="cuda"), frequencies)
 
 
-def training(name: str, steps: int, batch: int, heads: int) -> Case:
-    freqs = angles(steps).repeat(1, 2)[:, None, None]
+def training(
+    name: str, steps: int, batch: int, heads: int, size: int = HEAD_SIZE, placement: Placement = DENSE
+) -> Case:
+    freqs = angles(steps, size).repeat(1, 2)[:, None, None]
 
     def forward(x: Tensor) -> Tensor:
         a, b = x.float().chunk(2, -1)
@@ -34,9 +44,14 @@ def training(name: str, steps: int, batch: int, heads: int) -> Case:
         "jitops": lambda x: ours(x, freqs, 0, False, False),
         "torch.compile": compiled(forward if name == "rope_fwd" else backward),
     }
-    shape = steps, batch, heads, HEAD_SIZE
-    size = steps * batch * heads * HEAD_SIZE * 4
-    return Case(f"{name} {'x'.join(map(str, shape))}", size, partial(activations, 1, *shape), contenders)
+    shape = steps, batch, heads, size
+    moved = steps * batch * heads * size * 4
+    return Case(
+        f"{name} {'x'.join(map(str, shape))}{placement}",
+        moved,
+        partial(placement.activations, 1, *shape),
+        contenders,
+    )
 
 
 def serving(tokens: int) -> Case:
@@ -72,4 +87,7 @@ def serving(tokens: int) -> Case:
 GROUPS = {
     "rope": over([("rope_fwd", 4096, 4, 32), ("rope_bwd", 4096, 4, 32)], training),
     "rope_cached": over([(64,), (16384,)], serving),
+    "odd_rope": over(
+        [("rope_fwd", 2048, 2, 32, *rest) for rest in ((100,), (126,), (128, OFF_BY_ONE))], training
+    ),
 }
