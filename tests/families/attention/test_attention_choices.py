@@ -8,6 +8,7 @@ import torch
 
 from jitops import devices
 from jitops.base import settings
+from jitops.families.attention import modules
 from jitops.families.attention.call import Call
 from jitops.families.attention.table import BACKWARD, FORWARD, kinds_on, watching
 
@@ -154,3 +155,14 @@ def test_hoppers_host_code_declines_first_and_launches_no_more_than_it_needs(pro
     env = {"LD_LIBRARY_PATH": tmp_path, "JITOPS_CACHE_DIR": settings.cache_dir()}
     said = project.run(command=[sys.executable, "-c", code], env=env).stdout.splitlines()
     assert dict(zip(HOPPERS_WORK, map(str.strip, said), strict=True)) == HOPPERS_WORK
+
+
+@pytest.mark.slow
+@pytest.mark.toolchain("cuda")
+@pytest.mark.parametrize("head", [128, 256])
+def test_all_changes_to_the_scores_fit_hoppers_shared_memory(head):
+    """No prebuild compiles these, and the kernels assert their sizes."""
+    macros = {"KERNELS": "hopper", "DTYPE": "bfloat16", "HEAD_QK": head, "HEAD_V": head}
+    for module in (modules.hopper_changed_forward, modules.hopper_changed_backward):
+        library = module.variant(**macros, SOFT_CAP=True, BIAS=True, ALIBI=True, DROPOUT=True).build("sm_90")
+        assert b"jitops_object_bias" in library.read_bytes()

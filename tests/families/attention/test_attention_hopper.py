@@ -103,6 +103,18 @@ def test_all_changes_at_once(device, kind, bias, sizes):
     problem.verify(dict(zip(("out", "lse", "dq", "dk", "dv"), (out, lse, *gradients), strict=True)))
 
 
+@each_size
+def test_a_capped_score_does_not_depend_on_its_neighbours(device, kind, sizes):
+    """Large scores take another path, along with all of their warp's."""
+    problem = Problem(Case([(64, 300)], sizes=sizes, options={"logits_soft_cap": 20.0}), device)
+    with running_on(kind):
+        calm = problem.forward()
+        problem.q[:, ::2] *= 16
+        out, lse = problem.forward()
+    assert torch.equal(out[:, 1::2], calm[0][:, 1::2]) and torch.equal(lse[..., 1::2], calm[1][..., 1::2])
+    problem.verify({"out": out, "lse": lse})
+
+
 def test_what_a_bias_holds_outside_the_sequences_is_not_read(device, kind):
     problem = Problem(Case([(70, 150), (130, 60)], "packed", bias=(2, 2, 136, 160)), device)
     clean = problem.ours_on(kind)
@@ -128,13 +140,15 @@ def test_tensors_at_the_ends_of_their_memory(device, kind, project, shared_cache
     """The copy engine faults on a map that starts outside mapped memory, even if it reads nothing there."""
     code = """
 import torch, jitops
+def results(x):
+    out = jitops.flash_attn_func(x, x, x)
+    return out, *torch.autograd.grad(out, x, x)
 for rows in (1, 9, 130):
     size = rows * 2 * 128
     for place in (slice(size), slice(-size, None)):
         memory = torch.randn(1 << 20, dtype=torch.bfloat16, device="cuda")
         x = memory[place].view(1, rows, 2, 128).requires_grad_()
-        results = [(out := jitops.flash_attn_func(y, y, y), *torch.autograd.grad(out, y, x)) for y in (x, x + 0)]
-        assert all(map(torch.equal, *results))
+        assert all(map(torch.equal, results(x), results(x + 0)))
 """
     env = {**shared_cache, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     project.run(command=[sys.executable, "-c", code], env=env)

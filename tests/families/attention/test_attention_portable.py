@@ -141,7 +141,7 @@ def launcher_for(dtype, sizes):
 
 
 def filling(case, device):
-    """The case's problem, not deterministic, and with enough heads to keep the device's multiprocessors busy."""
+    """The case's problem, not deterministic, and with enough heads to keep the device busy."""
     launcher, there = launcher_for(case.dtype, padded_sizes(*case.sizes)), torch.empty(1, device=device)
     if padded_sizes(*case.sizes)[0] > launcher.widest_fused(there):
         pytest.skip("this arch does not fuse such wide heads")
@@ -172,8 +172,10 @@ def check_fused(case, device):
 
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
-    [(BF16, (64, 64)), (BF16, (128, 128)), (FP16, (192, 128))]
-    + [(BF16, (8, 8)), (BF16, (40, 56)), (BF16, (96, 72)), (FP16, (136, 24))],
+    [
+        *((BF16, sizes) for sizes in [(64, 64), (128, 128), (8, 8), (40, 56), (96, 72)]),
+        *((FP16, sizes) for sizes in [(192, 128), (136, 24)]),
+    ],
     ids=str,
 )
 def test_fused_head_sizes(device, dtype, sizes):
