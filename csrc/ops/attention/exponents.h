@@ -33,16 +33,6 @@ JITOPS_DEVICE float rounded_product(float a, float b) {
 #endif
 }
 
-// PTX promises a relative error of 2^-11.
-JITOPS_DEVICE float approximate_tanh(float x) {
-#if JITOPS_SM >= 75
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return tanhf(x);
-#endif
-}
-
 // The weight of a score, where one that is no lower has a weight of 1. Under a tiny unit, scores whose
 // difference overflows may still have like weights.
 JITOPS_DEVICE float weight_beside(float score, float higher, float unit) {

@@ -14,8 +14,6 @@ inline constexpr float kLog2E = 1.44269504f;
 
 // Whether a kernel may put off the scale until after the mask and the maximum: see exponents.h.
 constexpr bool is_usual_scale(float scale) { return scale >= __FLT_MIN__ && scale <= 0x1p120f; }
-// Whether it may do the same with a soft cap, and take the hardware's tanh.
-constexpr bool is_usual_cap(float scale, float cap) { return cap <= 512 && is_usual_scale(scale / cap); }
 
 // [batch, row, head, feature], with adjacent features. Strides are in elements, and 0 for a size of 1.
 // Packed sequences have a batch stride of 0.

@@ -51,14 +51,15 @@ class Weighing {
       Fragment<kColumns> part;
       JITOPS_UNROLL
       for (int i = 0; i < part.kCount; ++i) part[i] = dots[first / 2 + i];
-      if (kHasSoftCap) squash(part, plan_.changes);
+      if (kHasSoftCap) squash(part, plan_.changes.series);
       const Fragment<kColumns> squashed = part;
       score(part, first_column_ + first);
       JITOPS_UNROLL
       for (int i = 0; i < part.kCount; ++i) {
         const float weight =
             weight_of(part[i], plan_.changes.unit, of_column(statistics_.offset, first / 2 + i));
-        dots[first / 2 + i] = kHasSoftCap ? weight * fmaf(-squashed[i], squashed[i], 1) : weight;
+        const float tanh = squashed[i] * plan_.changes.series.unit;
+        dots[first / 2 + i] = kHasSoftCap ? weight * fmaf(-tanh, tanh, 1) : weight;
         part[i] = survivors_.kept(first / 2 + i, weight);
       }
       const auto narrowed = narrow<Element>(part);

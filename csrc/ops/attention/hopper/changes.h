@@ -4,6 +4,7 @@
 #include <jitops/sm90/tensor_map.h>
 
 #include "../params.h"
+#include "soft_cap.h"
 
 // The plain variants leave these macros out.
 #if !defined(SOFT_CAP)
@@ -29,11 +30,10 @@ struct Changes {
   Extras extras;
   bool by_pair;
   Rows<const uint8_t> spoilt_keys;  // by pair: see bias.cu
-  float into_cap;                   // from a dot product to the argument of tanh
-  float quick_tanh_limit;           // the largest dot product for which the hardware's tanh is close enough
-  float factor;                     // from that tanh, or else from the dot product, to a score
-  float unit;                       // what a score of 1 stands for, once changed
-  float rescale;                    // of the probabilities that dropout keeps
+  TanhSeries series;
+  float factor;   // from the squashed value, or else from the dot product, to a score
+  float unit;     // what a score of 1 stands for, once changed
+  float rescale;  // of the probabilities that dropout keeps
 };
 
 }  // namespace attention

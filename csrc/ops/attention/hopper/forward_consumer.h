@@ -3,7 +3,7 @@
 // A Job says how the two differ. It has
 //   kGroups                           how many warpgroups there are, each with 64 of a tile's rows
 //   kValueStages                      how many blocks of values there is room for
-//   takes_turns(step)                 whether the warpgroups start that step's products one after another
+//   takes_turns()                     whether they start their products one after another
 //   Tile                              what the producer tells them, with its `last_key` and `blocks`
 //   await_loads()                     what must follow the wait for a loaded buffer
 //   unit(tile), kUnitVaries           what a score of 1 stands for, and whether tiles may differ in that
@@ -85,7 +85,7 @@ class Consumer {
     {
       BlockScores scores;
       start_scores(scores);
-      if (takes_turns()) turns_.pass();
+      if (job_.takes_turns()) turns_.pass();
       const auto drawn = draw();
       finish_scores<0>(scores);
       softmax_.begin(scores);
@@ -129,8 +129,6 @@ class Consumer {
  private:
   using Tile = typename Job::Tile;
 
-  JITOPS_DEVICE bool takes_turns() const { return job_.takes_turns(step_); }
-
   JITOPS_DEVICE const Tile& tile(uint32_t index) const { return shared_.tiles[index % kTileSlots]; }
 
   JITOPS_DEVICE auto loaded_values() {
@@ -153,13 +151,13 @@ class Consumer {
   JITOPS_DEVICE void start_scores(BlockScores& scores) {
     const auto keys = shared_.k[shared_.keys.await(step_)].template view<kBlockKeys, kHeadQK>();
     job_.await_loads();
-    if (takes_turns()) turns_.take();
+    if (job_.takes_turns()) turns_.take();
     multiply(scores, shared_.q[group_].template view<kWarpgroupRows, kHeadQK>(), transposed(keys));
   }
 
   JITOPS_DEVICE void start_output() {
     multiply_add(out_, weights_, loaded_values());
-    if (takes_turns()) turns_.pass();
+    if (job_.takes_turns()) turns_.pass();
   }
 
   JITOPS_DEVICE auto draw() const { return job_.draw(tile(tiles_), group_, step_); }

@@ -52,14 +52,9 @@ struct Job {
   const Plan& plan;
   Terms& terms;
 
-  // Two warpgroups keep half a step apart by themselves, which is quicker. But once a late load has released
-  // both together they stay together, and take half as long again, until a turn parts them.
-#ifndef PERIOD
-#define PERIOD 4
-#endif
-  JITOPS_DEVICE bool takes_turns(uint32_t step) const {
-    return plan.groups > 1 && (kGroups > 2 || (PERIOD && step % PERIOD == 0));
-  }
+  // Two would mostly keep half a step apart by themselves. But once a late load has released both together
+  // they stay together, and take up to half as long again.
+  JITOPS_DEVICE bool takes_turns() const { return plan.groups > 1; }
   JITOPS_DEVICE void await_loads() const {}
   JITOPS_DEVICE float unit(const Tile&) const { return plan.changes.unit; }
 
@@ -90,7 +85,10 @@ struct Job {
     for (int half = 0; kHasAlibi && half < 2; ++half)
       slopes[half] =
           __ldg(plan.changes.extras.slopes.at(0, tile.queries.batch, head_of(tile, scores.row(half))));
-    if (kHasSoftCap) squash(scores, plan.changes);
+    if (kHasSoftCap && plan.lse.data)
+      squash(scores, plan.changes.series);
+    else if (kHasSoftCap)
+      squash_quickly(scores, plan.changes.series.into_cap);
     if (kHasBias) add_any_bias(scores, group, step);
     if (kHasAlibi)
       add_alibi(scores, plan.changes, slopes,
@@ -125,11 +123,13 @@ struct Job {
                            Staging& staging) const {
     const RowsAt at = tile.queries.skip(warp / 4 * plan.q.box_rows);
     const int rows = min(at.count, plan.q.box_rows) * plan.pack.value, first = warp % 4 * kWarpRows;
-    if (is_split()) return write_part(out, closed, at, rows, tile.part);
-    out.scale_rows(closed.first);
+    // A part goes through the same code but stores nothing. With no branch ahead, that runs beside the
+    // softmax.
+    out.scale_rows(is_split() ? RowPair{1, 1} : closed.first);
     Element* const corner = plan.out.at(at.row, at.batch, at.head);
-    scatter_rows([&](int row) { return corner + offset_of(first + row, plan.out); }, rows - first,
-                 plan.problem.head_v, narrow<Element>(out), staging);
+    scatter_rows([&](int row) { return corner + offset_of(first + row, plan.out); },
+                 is_split() ? 0 : rows - first, plan.problem.head_v, narrow<Element>(out), staging);
+    if (is_split()) return write_part(out, closed, at, rows, tile.part);
     const int half = lane_index() % 4, row = out.row(half);
     if (half < 2 && row < rows && plan.lse.data)
       plan.lse.at(at.row, at.batch, at.head)[offset_of(row, plan.lse)] =

@@ -54,8 +54,12 @@ class Producer {
     const RowsAt kv{work.batch, plan_.group.quotient(head), keys.start + seen.begin, band.keys};
     const Dropout dropout(kHasDropout ? plan_.changes.extras : Extras{}, work.batch, head);
     Job::Tile& tile = shared_.tiles[tiles_ % kTileSlots];
-    if (lane_index() < plan_.pack.value)
-      tile.sinks[lane_index()] = sink_of(plan_.changes.extras.sinks, head + lane_index());
+    if (lane_index() < plan_.pack.value) {
+      const Extras& extras = plan_.changes.extras;
+      tile.sinks[lane_index()] = sink_of(extras.sinks, head + lane_index());
+      if (kHasAlibi)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(extras.slopes.at(0, work.batch, head + lane_index())));
+    }
     if (!lane_index()) {
       tile.queries = q, tile.band = band, tile.first_query = first_query, tile.part = part;
       tile.last_key = (blocks.end - 1) * kBlockKeys, tile.blocks = blocks.end - blocks.begin;

@@ -21,7 +21,7 @@ inline void decline_unless_compiled_for(const Problem& p, const Extras& extras) 
       kHasSoftCap == (extras.soft_cap != 0) && kHasBias == bool(extras.bias.data) &&
           kHasAlibi == bool(extras.slopes.data) && kHasDropout == (extras.dropout != 0),
       "these kernels were compiled for another choice of soft cap, bias, ALiBi and dropout");
-  JITOPS_DECLINE_UNLESS(!kHasSoftCap || is_usual_cap(p.scale, extras.soft_cap),
+  JITOPS_DECLINE_UNLESS(!kHasSoftCap || TanhSeries::serves(p.scale, extras.soft_cap),
                         "these kernels need a usual soft cap");
   JITOPS_DECLINE_UNLESS(!kHasDropout || extras.dropout >= 0x1p-32f,
                         "these kernels need a dropout of at least 2^-32");
@@ -58,11 +58,10 @@ inline void prepare_pair_bias(Changes& changes, const Problem& p) {
 }
 
 // It may launch kernels.
-inline void describe(Changes& changes, const Problem& p, const Extras& extras) {
+inline void describe(Changes& changes, const Problem& p, const Extras& extras, bool has_lse) {
   changes.extras = extras;
-  changes.into_cap = kHasSoftCap ? p.scale / extras.soft_cap : 0;
-  changes.quick_tanh_limit = kHasSoftCap ? 0.5f / changes.into_cap : 0;
-  changes.factor = kHasSoftCap ? extras.soft_cap : p.scale;
+  if (kHasSoftCap) changes.series = TanhSeries::of(p.scale, extras.soft_cap);
+  changes.factor = kHasSoftCap ? extras.soft_cap * (has_lse ? changes.series.unit : 1) : p.scale;
   changes.unit = kAddsToScores ? 1 : changes.factor;
   changes.rescale = 1 / (1 - extras.dropout);
   changes.by_pair = kHasBias && extras.bias.query_stride;

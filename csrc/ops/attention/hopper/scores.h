@@ -13,26 +13,44 @@ namespace attention {
 template <class Value>
 using ByRow = jitops::Vector<Value, 2>;
 
-// The soft cap, but for its last factor. A value has the same bits on either path.
+// The hardware's tanh, for a call that gives no LSE.
 template <int Columns>
-JITOPS_DEVICE void squash(sm90::Fragment<Columns>& dots, const Changes& changes) {
-  float largest[4] = {};
+JITOPS_DEVICE void squash_quickly(sm90::Fragment<Columns>& dots, float into_cap) {
   JITOPS_UNROLL
-  for (int i = 0; i < dots.kCount; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(dots[i]));
-  const float limit = changes.quick_tanh_limit;
-#ifndef HWTANH
-  if (__any_sync(~0u, fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])) > limit)) {
+  for (int i = 0; i < dots.kCount; ++i)
+    asm volatile("mul.f32 %0, %0, %1; tanh.approx.f32 %0, %0;" : "+f"(dots[i]) : "f"(into_cap));
+}
+
+// The soft cap's tanh, in the series' unit. A value has the same bits whichever path its warp takes.
+template <int Columns>
+JITOPS_DEVICE void squash(sm90::Fragment<Columns>& dots, const TanhSeries& series) {
+  constexpr int kAtOnce = Columns < 32 ? Columns / 2 : 16;  // for which there are spare registers
+  auto v_of = [&](float dot) { return fmaf(dot, dot, -series.centre); };
+  // Of floats above a negative one, and of the NaN that arithmetic makes, the bits are less.
+  const uint32_t least_bits = __float_as_uint(series.highest_v);
+  JITOPS_UNROLL
+  for (int first = 0; first < dots.kCount; first += kAtOnce) {
+    float factors[kAtOnce];
+    uint32_t bits = least_bits;
     JITOPS_UNROLL
-    for (int i = 0; i < dots.kCount; ++i) {
-      const float x = dots[i] * changes.into_cap, power = jitops::approximate_exp2(x * (2 * kLog2E));
-      const float closer = fmaf(-2, jitops::approximate_reciprocal(power + 1), 1);
-      dots[i] = fabsf(dots[i]) > limit ? closer : approximate_tanh(x);
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float v = v_of(dots[first + i]);
+      factors[i] = fmaf(-v, fmaf(v, v, series.linear), series.constant);
+      bits = min(bits, __float_as_uint(v));
     }
-    return;
+    if (__builtin_expect(__any_sync(~0u, bits < least_bits), 0)) {
+      JITOPS_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        float& dot = dots[first + i];
+        asm volatile("" : "+f"(dot));  // or each v would be kept for this
+        const float power = jitops::approximate_exp2(dot * (series.into_cap * 2 * kLog2E));
+        const float tanh = fmaf(-2, jitops::approximate_reciprocal(power + 1), 1);
+        if (__float_as_uint(v_of(dot)) < least_bits) dot = tanh, factors[i] = series.inverse_unit;
+      }
+    }
+    JITOPS_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) dots[first + i] = rounded_product(dots[first + i], factors[i]);
   }
-#endif
-  JITOPS_UNROLL
-  for (int i = 0; i < dots.kCount; ++i) dots[i] = approximate_tanh(dots[i] * changes.into_cap);
 }
 
 // bias(i) is that of value i. If Hiding, a bias of -inf prevails over a NaN.

@@ -20,7 +20,7 @@ struct Job : forward::PlainJob {
 
   const Plan& plan;
 
-  JITOPS_DEVICE bool takes_turns(uint32_t) const { return kGroups > 2; }
+  JITOPS_DEVICE bool takes_turns() const { return kGroups > 2; }
   JITOPS_DEVICE void await_loads() const { publish_shared(); }
   JITOPS_DEVICE float unit(const Tile& tile) const { return tile.scoring.unit(); }
   JITOPS_DEVICE Range plain_starts(const Tile& tile, int) const {
