@@ -48,7 +48,7 @@ def find() -> Install:
     ]
     installs = list(dict.fromkeys(filter(None, map(_beside, found))))
     if not installs:
-        raise ToolchainError("NVRTC 12 or later is not installed (torch's CUDA wheels carry it)")
+        raise ToolchainError("NVRTC 12.3 or later is not installed (torch's CUDA wheels carry it)")
     torchs = _major_of_torch() if installs[1:] else None
     return next((install for install in installs if install.version[0] == torchs), installs[0])
 
@@ -57,7 +57,7 @@ def _beside(builtins: str) -> Install | None:
     """The library's own name has only its major version."""
     major, minor = map(int, re.findall(r"\d+", os.path.basename(builtins))[:2])
     library = os.path.realpath(os.path.join(os.path.dirname(builtins), f"libnvrtc.so.{major}"))
-    return Install(library, (major, minor)) if major >= 12 and os.path.exists(library) else None
+    return Install(library, (major, minor)) if (major, minor) >= (12, 3) and os.path.exists(library) else None
 
 
 def _major_of_torch() -> int | None:
