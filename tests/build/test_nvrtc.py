@@ -184,6 +184,17 @@ def test_of_several_installs_torchs_is_taken(tmp_path, monkeypatch):
         assert nvrtc.find().version == version
 
 
+def test_one_that_is_too_old_for_the_headers_is_not_taken(tmp_path, monkeypatch):
+    (lib := tmp_path / "nvidia/cuda_nvrtc/lib").mkdir(parents=True)
+    for name in ("libnvrtc.so.12", "libnvrtc-builtins.so.12.2"):
+        (lib / name).touch()
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    with pytest.raises(jitops.ToolchainError, match=r"NVRTC 12\.3 or later is not installed"):
+        nvrtc.find()
+    (lib / "libnvrtc-builtins.so.12.2").rename(lib / "libnvrtc-builtins.so.12.3")
+    assert nvrtc.find().version == (12, 3)
+
+
 def compilers_under(directory):
     found = []
     for process in Path("/proc").glob("[0-9]*"):
