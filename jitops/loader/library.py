@@ -40,12 +40,13 @@ class Library:
 
     @forking.held_off()
     def export(
-        self, name: str, stub: Stub | None = None, *, has_fallback: bool = False
+        self, name: str, stub: Stub | None = None, *, has_fallback: bool = False, optional: bool = False
     ) -> Callable[..., Any]:
+        """An `optional` one raises NotBuiltError even under JITOPS_FALLBACK, since another can serve."""
         from jitops.loader.native import launcher
 
         label = f"{self._declaration.name}.{name}"
-        resolve = partial(self._resolve, name, stub, has_fallback)
+        resolve = partial(self._resolve, name, stub, has_fallback, optional)
         again = (_export_again, (self._declaration, self._variant, name, stub, has_fallback))
         return launcher.make_export(label, name, stub.parameter_names if stub else (), resolve, again)
 
@@ -65,9 +66,9 @@ class Library:
 
     @forking.held_off()
     def _resolve(
-        self, name: str, stub: Stub | None, has_fallback: bool, device_type: int, index: int
+        self, name: str, stub: Stub | None, has_fallback: bool, optional: bool, device_type: int, index: int
     ) -> Binding:
-        use = self._use_or_give_up if has_fallback else self._use
+        use = partial(self._use_or_give_up, optional) if has_fallback else self._use
         return self._checked(use(device_type, index), name, stub)
 
     def _checked(self, binding: Binding, name: str, stub: Stub | None) -> Binding:
@@ -91,13 +92,13 @@ class Library:
             )
         return binding
 
-    def _use_or_give_up(self, device_type: int, index: int) -> Binding:
+    def _use_or_give_up(self, optional: bool, device_type: int, index: int) -> Binding:
         key = (device_type, index)
         if key not in self._given_up:
             try:
                 return self._use(device_type, index)
             except Error as error:
-                if not settings.fallback():
+                if not settings.fallback() or (optional and isinstance(error, NotBuiltError)):
                     raise
                 self._given_up[key] = str(error)
                 message = f"jitops: {self._declaration.name} falls back on plain torch, because {error}"

@@ -35,9 +35,9 @@ class Exports(dict[object, Function]):
         self.name, self.signature = name, signature
         self.fallback = torch.no_grad()(fallback) if fallback else None
 
-    def export_of(self, module: Module) -> Function:
+    def export_of(self, module: Module, optional: bool = False) -> Function:
         return module._only_library().export(
-            self.name, self.signature.expectation(), has_fallback=bool(self.fallback)
+            self.name, self.signature.expectation(), has_fallback=bool(self.fallback), optional=optional
         )
 
     def recover(self, error: Exception, key: object, *arguments: Any) -> Any:
@@ -53,7 +53,7 @@ class ByTable(Exports):
         if unknown := [argument for argument in table.arguments() if argument not in signature.names]:
             raise ValueError(f"{signature.name}: its table names {unknown[0]!r}, which is not a parameter")
         self.table, self.key_source = table, table.key_source()
-        self._by_module: dict[Module, Function] = {}
+        self._by_module: dict[tuple[Module, bool], Function] = {}  # and by whether it is optional
         self._candidates: dict[object, list[tuple[str, Function]]] = {}
         table.on_watch += [self.clear, self._candidates.clear]
 
@@ -61,7 +61,8 @@ class ByTable(Exports):
         if self.fallback and self.table.follows_fallback(key):
             return self.fallback
         if key not in self._candidates:
-            self._candidates[key] = [(kind, self._shared(module)) for kind, module in self.table.choose(key)]
+            chosen = self.table.choose(key)
+            self._candidates[key] = [(kind, self._shared(module, chosen[-1][1])) for kind, module in chosen]
         if self.table.taken is not None:
             return partial(self._run_first_willing, self._candidates[key])
         return self.setdefault(key, self._candidates[key][0][1])
@@ -81,16 +82,17 @@ class ByTable(Exports):
         """Whether the next row takes the call. One whose library is missing is not asked again."""
         if not isinstance(error, NotBuiltError):
             return isinstance(error, Declined)
-        declared = next(m._declaration for m, export in self._by_module.items() if export is candidate[1])
-        if not any(row.optional and row.module._declaration is declared for row in self.table.rows):
+        if not any(optional and export is candidate[1] for (_, optional), export in self._by_module.items()):
             return False
         self.clear()
         for key, candidates in self._candidates.items():
-            self._candidates[key] = [other for other in candidates if other != candidate] or candidates
+            self._candidates[key] = [other for other in candidates if other != candidate]
         return True
 
-    def _shared(self, module: Module) -> Function:
-        return self._by_module.get(module) or self._by_module.setdefault(module, self.export_of(module))
+    def _shared(self, module: Module, last: Module) -> Function:
+        rows = (row for row in self.table.rows if row.module._declaration is module._declaration)
+        key = module, module is not last and any(row.optional for row in rows)
+        return self._by_module.get(key) or self._by_module.setdefault(key, self.export_of(*key))
 
     def _run_first_willing(self, candidates: list[tuple[str, Function]], *arguments: Any) -> Any:
         (kind, export), *others = candidates

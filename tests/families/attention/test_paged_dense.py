@@ -108,3 +108,10 @@ else:
         command=[sys.executable, "-c", code.format(prepare=False)], env={"JITOPS_NO_BUILD": "1"}
     )
     assert said.stdout.startswith("attention[") and "float16" in said.stdout
+    # Only the call that no library serves may fall back on torch.
+    said = project.run(
+        command=[sys.executable, "-W", "always", "-c", code.format(prepare=False)],
+        env={"JITOPS_NO_BUILD": "1", "JITOPS_FALLBACK": "1"},
+    )
+    [warning] = [line for line in said.stderr.splitlines() if "falls back on plain torch" in line]
+    assert "jitops: attention falls" in warning and "DTYPE=float16" in warning
