@@ -3,7 +3,15 @@
 import pytest
 import torch
 
-from support.attention import NAN, Case, Problem, each_kind, each_kind_and_the_fallback, each_kind_on_gpu
+from support.attention import (
+    NAN,
+    Case,
+    Problem,
+    each_kind,
+    each_kind_and_the_fallback,
+    each_kind_on_gpu,
+    running_on,
+)
 from support.numerics import dtype_id
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -49,6 +57,17 @@ def check_one_key_dominating(device, kind, dtype, sizes, factor=1000, scale=0.11
 )
 def test_one_key_dominates(device, kind, dtype, factor, scale):
     check_one_key_dominating(device, kind, dtype, SIZES[dtype], factor, scale)
+
+
+@each_kind
+def test_every_kind_rounds_a_biased_score_once(device, kind):
+    """Or one's backward would not find a dominant key's probability as 1 from another's LSE."""
+    problem = Problem(Case([(64, 1)], bias=(1, 2, 1, 1), options={"softmax_scale": 0.11}), device)
+    problem.q.copy_(torch.randint_like(problem.q, 100, 200)), problem.k.fill_(127), problem.bias.fill_(0.3)
+    dots = problem.q.double().sum(-1).mT * 127  # exact in fp32 too
+    with running_on(kind):
+        _, lse = problem.forward()
+    assert torch.equal(lse, (dots * torch.tensor(0.11).item() + problem.bias.double()[..., 0]).float())
 
 
 @pytest.mark.parametrize("scale", [3e38, -1e12])

@@ -51,7 +51,8 @@ class Scoring {
     Scored<T> scored;
     scored.derivatives.each([](float& derivative, int, int) { derivative = 1; });
     if constexpr (T::kGeneral) {
-      tile.each([&](float& x, int, int) { x = rounded_product(x, scale_); });
+      const float factor = bias_takes_scale() ? 1 : scale_;
+      tile.each([&](float& x, int, int) { x = rounded_product(x, factor); });
       if (extras_.soft_cap != 0) cap(tile, scored.derivatives);
       if (extras_.bias.data) {
         const bool hides = extras_.float_bias ? add_bias<float>(tile, first) : add_bias<Element>(tile, first);
@@ -81,6 +82,9 @@ class Scoring {
   }
 
  private:
+  // In one rounding, as on Hopper, whose forward this backward may follow.
+  JITOPS_DEVICE bool bias_takes_scale() const { return extras_.bias.data && extras_.soft_cap == 0; }
+
   template <class Visit>
   JITOPS_DEVICE void each_pair(ScoreTile<T>& tile, int first, Visit visit) const {
     tile.each([&](float& x, int r, int c) {
@@ -109,11 +113,12 @@ class Scoring {
   JITOPS_DEVICE bool add_bias(ScoreTile<T>& tile, int first) const {
     const Type* bias = static_cast<const Type*>(extras_.bias.data);
     const int last_query = at_.queries.length - 1, last_key = at_.keys.length - 1;
+    const float factor = bias_takes_scale() ? scale_ : 1;
     float lowest = 0;
     each_pair(tile, first, [&](float& x, int query, int key) {
       const float term = jitops::to_float(bias[index(extras_.bias, query < last_query ? query : last_query,
                                                      key < last_key ? key : last_key)]);
-      x = term == -kInfinity ? term : x + term;
+      x = term == -kInfinity ? term : fmaf(x, factor, term);
       lowest = fminf(lowest, term);
     });
     return lowest == -kInfinity;
