@@ -157,7 +157,7 @@ def main() -> None:
             theirs.close()
             children[name] = process, ours
     warm = {name: _answer(children[name][1]) for name in with_progress(children)}
-    figures = Figures.of_torch(sizes.json)
+    figures = Figures(sizes.json, gpu="No GPU") if sizes.device == "cpu" else Figures.of_torch(sizes.json)
     print(f"| Median of {_ROUNDS} | Stock | jitops | Ratio | Losses or top logits |\n|---|---|---|---|---|")
     for name, (process, child) in children.items():
         if warm[name]:

@@ -100,7 +100,6 @@ def test_all_changes_at_once(device, kind, bias, sizes):
     with running_on(kind):  # without the gradient of the bias, which would need the portable kernels
         out, lse = problem.forward()
         gradients = problem.backward(out, lse)
-        problem.verify({"out": problem.forward(return_lse=False)})
     problem.verify(dict(zip(("out", "lse", "dq", "dk", "dv"), (out, lse, *gradients), strict=True)))
 
 
@@ -114,17 +113,6 @@ def test_a_capped_score_does_not_depend_on_its_neighbours(device, kind, sizes):
         out, lse = problem.forward()
     assert torch.equal(out[:, 1::2], calm[0][:, 1::2]) and torch.equal(lse[..., 1::2], calm[1][..., 1::2])
     problem.verify({"out": out, "lse": lse})
-
-
-@each_size
-def test_a_soft_cap_in_a_call_with_no_lse(device, kind, sizes):
-    """It takes the hardware's tanh."""
-    dtype = FP16 if sizes[0] == 96 else BF16
-    for lengths in ([(300, 424)] * 2, [(9, 2000)]):
-        case = changed_case(CHANGES["soft cap"], lengths, "batch", sizes, dtype, {"causal": True})
-        problem = Problem(case, device)
-        with running_on(kind):
-            problem.verify({"out": problem.forward(return_lse=False)})
 
 
 def test_what_a_bias_holds_outside_the_sequences_is_not_read(device, kind):

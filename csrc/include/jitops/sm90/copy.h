@@ -55,6 +55,7 @@ struct InWindow {
 // result stands for row 32 * i + lane.
 template <int Rows, class Test>
 JITOPS_DEVICE uint32_t rows_where(Test is_named) {
+  static_assert(Rows % 32 == 0, "rows can be named only in a tile of a multiple of 32");
   uint32_t bits = 0;
   JITOPS_UNROLL
   for (int i = 0; i < Rows / 32; ++i) bits |= uint32_t(is_named(32 * i + lane_index())) << i;

@@ -85,10 +85,7 @@ struct Job {
     for (int half = 0; kHasAlibi && half < 2; ++half)
       slopes[half] =
           __ldg(plan.changes.extras.slopes.at(0, tile.queries.batch, head_of(tile, scores.row(half))));
-    if (kHasSoftCap && plan.lse.data)
-      squash(scores, plan.changes.series);
-    else if (kHasSoftCap)
-      squash_quickly(scores, plan.changes.series.into_cap);
+    if (kHasSoftCap) squash(scores, plan.changes.series);
     if (kHasBias) add_any_bias(scores, group, step);
     if (kHasAlibi)
       add_alibi(scores, plan.changes, slopes,

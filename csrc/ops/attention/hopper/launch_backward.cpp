@@ -34,7 +34,7 @@ void attention::run(const BackwardParams& p) {
   plan.scratch = {reinterpret_cast<QueryBlock*>(p.scratch), int(blocks_per_head)};
   plan.schedule = schedule_for(p, p.keys, kTileKeys, p.grad_heads);
   plan.schedule.taken = reinterpret_cast<uint32_t*>(plan.scratch.blocks + blocks);
-  describe(plan.changes, p, p.extras, true);
+  describe(plan.changes, p, p.extras);
 
   const jitops::Launch rows{blocks, kRowThreads, 0, true};
   prepare(rows, p, plan.scratch, plan.schedule.taken);

@@ -25,10 +25,11 @@ inline void decline_unless_compiled_for(const Problem& p, const Extras& extras) 
                         "these kernels need a usual soft cap");
   JITOPS_DECLINE_UNLESS(!kHasDropout || extras.dropout >= 0x1p-32f,
                         "these kernels need a dropout of at least 2^-32");
+  if (!extras.bias.query_stride) return;
   JITOPS_DECLINE_UNLESS(
-      !extras.bias.query_stride ||
-          (!extras.float_bias && extras.bias.key_stride && bias_rows(p, extras) < 1 << 30),
+      !extras.float_bias && extras.bias.key_stride,
       "these kernels need a bias that differs by query to have q's dtype and differ by key");
+  JITOPS_DECLINE_UNLESS(bias_rows(p, extras) < 1 << 30, "these kernels need a bias of fewer than 2^30 rows");
 }
 
 inline Scores<const void> aligned_bias(const Problem& p, const Extras& extras) {
@@ -58,10 +59,10 @@ inline void prepare_pair_bias(Changes& changes, const Problem& p) {
 }
 
 // It may launch kernels.
-inline void describe(Changes& changes, const Problem& p, const Extras& extras, bool has_lse) {
+inline void describe(Changes& changes, const Problem& p, const Extras& extras) {
   changes.extras = extras;
   if (kHasSoftCap) changes.series = TanhSeries::of(p.scale, extras.soft_cap);
-  changes.factor = kHasSoftCap ? extras.soft_cap * (has_lse ? changes.series.unit : 1) : p.scale;
+  changes.factor = kHasSoftCap ? extras.soft_cap * changes.series.unit : p.scale;
   changes.unit = kAddsToScores ? 1 : changes.factor;
   changes.rescale = 1 / (1 - extras.dropout);
   changes.by_pair = kHasBias && extras.bias.query_stride;

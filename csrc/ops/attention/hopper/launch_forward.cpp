@@ -52,7 +52,7 @@ void run(const ForwardParams& p) {
     plan.schedule.section_tiles = 1;
   else if (division.tiles_are_few())
     plan.schedule.section_tiles = plan.schedule.tiles;
-  describe(plan.changes, p, p.extras, p.lse.data);
+  describe(plan.changes, p, p.extras);
   if (p.counter && !p.queries.offsets) reset({1, 1, 0, true}, p.counter);
   attend(persistent(plan.schedule, kThreads), plan);
   if (division.parts > 1) merge(p, plan);

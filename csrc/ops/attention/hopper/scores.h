@@ -13,14 +13,6 @@ namespace attention {
 template <class Value>
 using ByRow = jitops::Vector<Value, 2>;
 
-// The hardware's tanh, for a call that gives no LSE.
-template <int Columns>
-JITOPS_DEVICE void squash_quickly(sm90::Fragment<Columns>& dots, float into_cap) {
-  JITOPS_UNROLL
-  for (int i = 0; i < dots.kCount; ++i)
-    asm volatile("mul.f32 %0, %0, %1; tanh.approx.f32 %0, %0;" : "+f"(dots[i]) : "f"(into_cap));
-}
-
 // The soft cap's tanh, in the series' unit. A value has the same bits whichever path its warp takes.
 template <int Columns>
 JITOPS_DEVICE void squash(sm90::Fragment<Columns>& dots, const TanhSeries& series) {

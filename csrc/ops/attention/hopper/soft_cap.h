@@ -1,5 +1,4 @@
-// The soft cap's tanh. The hardware's errs by up to 1.1e-5 of its result, which no output shows,
-// but is more than an LSE may.
+// The soft cap's tanh. The hardware's errs by up to 1.1e-5 of its result, which is more than an LSE may.
 #pragma once
 
 namespace attention {
