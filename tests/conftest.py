@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,13 @@ def device(request):
 def shared_cache():
     """For a project's process that only needs shipped ops, which other tests have probably built."""
     return {"JITOPS_CACHE_DIR": os.environ["JITOPS_CACHE_DIR"]}
+
+
+@pytest.fixture
+def tool(monkeypatch):
+    """Imports a file of tools/."""
+    monkeypatch.syspath_prepend(REPOSITORY / "tools")
+    return import_module
 
 
 @pytest.fixture

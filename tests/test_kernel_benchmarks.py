@@ -1,6 +1,5 @@
 import json
 import sys
-from importlib import import_module
 
 import pytest
 import torch
@@ -8,12 +7,6 @@ import torch
 from support import NO_GPU, REPOSITORY
 
 TOOLS = REPOSITORY / "tools"
-
-
-@pytest.fixture
-def tool(monkeypatch):
-    monkeypatch.syspath_prepend(TOOLS)
-    return import_module
 
 
 def test_a_row_compares_with_the_best_peer_and_not_with_our_other_forms(tool):

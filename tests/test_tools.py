@@ -3,7 +3,6 @@ import random
 import runpy
 import shutil
 import sys
-from importlib import import_module
 
 import pytest
 import torch
@@ -39,12 +38,6 @@ def test_a_peer_that_cannot_run_is_left_out_but_jitops_is_not(capsys):
     assert "peer is left out: ValueError" in capsys.readouterr().err
     with pytest.raises(ValueError, match="invalid literal"):
         runs_here("jitops", int, ("x",))
-
-
-@pytest.fixture
-def tool(monkeypatch):
-    monkeypatch.syspath_prepend(TOOLS)
-    return import_module
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -10,6 +10,7 @@ import attention_peers
 import torch
 from attention_peers import Attend
 from attention_problems import Data, Problem
+from figures import best_peer
 from torch import Tensor
 
 from jitops.families.attention import table
@@ -72,7 +73,6 @@ def own_stream() -> contextlib.AbstractContextManager[Any]:
 
 def row_of(problem: Problem, times: dict[str, float]) -> dict[str, Any]:
     """Its speed is ours over the best peer's."""
-    peers = {name: time for name, time in times.items() if not name.startswith("jitops")}
-    best = min(peers, key=peers.__getitem__, default=None)
-    speed = best and peers[best] / times["jitops"]
+    best = best_peer(times)
+    speed = best and times[best] / times["jitops"]
     return {"case": str(problem), "us": times, "best peer": best, "speed": speed}

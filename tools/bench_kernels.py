@@ -7,7 +7,7 @@ from typing import Any
 
 import cases
 import torch
-from figures import Figures, parser_for, with_progress
+from figures import Figures, best_peer, parser_for, with_progress
 from kernel_timing import Case, microseconds
 
 GROUPS = {
@@ -20,15 +20,14 @@ SMALL = 100
 
 
 def row_of(case: Case, times: dict[str, float], *, after_another: bool) -> dict[str, Any]:
-    peers = {name: time for name, time in times.items() if not name.startswith("jitops")}
-    best = min(peers, key=peers.__getitem__, default=None)
+    best = best_peer(times)
     return {
         "case": case.name,
         "after another": after_another,
         "us": times,
         "TB/s": case.bytes / times["jitops"] / 1e6,
         "best peer": best,
-        "ratio": times["jitops"] / peers[best] if best else None,
+        "ratio": times["jitops"] / times[best] if best else None,
     }
 
 

@@ -1,4 +1,4 @@
-"""What every benchmark shares: its progress, and its figures as JSON."""
+"""What every benchmark shares: its progress, its best peer, and its figures as JSON."""
 
 import argparse
 import json
@@ -22,6 +22,11 @@ def with_progress(items: Collection[Item]) -> Iterator[Item]:
     for number, item in enumerate(items, 1):
         print(f"[{number}/{len(items)}] {item}", file=sys.stderr, flush=True)
         yield item
+
+
+def best_peer(times: dict[str, float]) -> str | None:
+    """Our own other forms are no peers."""
+    return min((name for name in times if not name.startswith("jitops")), key=times.__getitem__, default=None)
 
 
 class Figures:

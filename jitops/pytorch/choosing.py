@@ -61,8 +61,7 @@ class ByTable(Exports):
         if self.fallback and self.table.follows_fallback(key):
             return self.fallback
         if key not in self._candidates:
-            chosen = self.table.choose(key)
-            self._candidates[key] = [(kind, self._shared(module, chosen[-1][1])) for kind, module in chosen]
+            self._candidates[key] = self._exports_of(self.table.choose(key))
         if self.table.taken is not None:
             return partial(self._run_first_willing, self._candidates[key])
         return self.setdefault(key, self._candidates[key][0][1])
@@ -89,9 +88,16 @@ class ByTable(Exports):
             self._candidates[key] = [other for other in candidates if other != candidate]
         return True
 
-    def _shared(self, module: Module, last: Module) -> Function:
-        rows = (row for row in self.table.rows if row.module._declaration is module._declaration)
-        key = module, module is not last and any(row.optional for row in rows)
+    def _exports_of(self, chosen: list[tuple[str, Module]]) -> list[tuple[str, Function]]:
+        """The last has no row to pass a call on to, so it is never optional."""
+        optional = {id(row.module._declaration) for row in self.table.rows if row.optional}
+        return [
+            (kind, self._shared(module, module is not chosen[-1][1] and id(module._declaration) in optional))
+            for kind, module in chosen
+        ]
+
+    def _shared(self, module: Module, optional: bool) -> Function:
+        key = module, optional
         return self._by_module.get(key) or self._by_module.setdefault(key, self.export_of(*key))
 
     def _run_first_willing(self, candidates: list[tuple[str, Function]], *arguments: Any) -> Any:

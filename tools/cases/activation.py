@@ -6,16 +6,7 @@ from kernel_timing import Case
 from torch import Tensor
 
 import jitops
-from cases import (
-    DENSE,
-    ODD_SHAPES,
-    ODD_STRIDE,
-    OFF_BY_ONE,
-    Placement,
-    compiled,
-    from_flashinfer,
-    over,
-)
+from cases import DENSE, ODD_SHAPES, ODD_STRIDE, OFF_BY_ONE, Placement, compiled, from_flashinfer, over
 from jitops.families.activation.api import gated_backward
 from jitops.families.activation.kinds import ACTIVATIONS
 

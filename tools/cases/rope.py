@@ -4,15 +4,7 @@ import torch
 from kernel_timing import Case
 from torch import Tensor
 
-from cases import (
-    DENSE,
-    OFF_BY_ONE,
-    Placement,
-    compiled,
-    from_flashinfer,
-    normal,
-    over,
-)
+from cases import DENSE, OFF_BY_ONE, Placement, compiled, from_flashinfer, normal, over
 from jitops.families.rope import api as rope
 from jitops.families.rope.vllm import rope_cached_thd_positions_offsets_2c_fwd_inplace
 

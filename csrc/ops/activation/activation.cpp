@@ -68,11 +68,8 @@ void launch(jitops::Kernel<Params>* kernels, const Operands& operands, int kind,
   const rows::Access access = few ? rows::kStrided : layout.join_rows(kWidest);
   auto& kernel = kernels[access + (access == rows::kVectors ? kind - kSilu : 0)];
   layout.for_each_slab([&](const Slab& slab) {
-    const int64_t width = slab.extent.width;
-    const rows::Tiling tiling = access == rows::kVectors ? rows::tile_vectors(width / kWidest, kTileVectors)
-                                : access == rows::kStrided
-                                    ? rows::tile_vectors(width, kTileVectors)
-                                    : rows::tile_pieces(access, width, kTileVectorsInPieces);
+    const rows::Tiling tiling =
+        rows::tile_for(access, slab.extent.width, kWidest, kTileVectors, kTileVectorsInPieces);
     const Inputs inputs{slab.view<const Element>(0),
                         slab.view<const Element>(1),
                         slab.extent,

@@ -103,10 +103,8 @@ void per_tensor_pass(PerTensorKernel* kernels, Tensor out, Tensor input, float* 
   const int input_slot = layout.add(input), out_slot = layout.add(out);
   const rows::Access access = layout.join_rows(kWidest);
   layout.for_each_slab([&](const rows::Layout::Slab& slab) {
-    const int64_t width = slab.extent.width;
-    const rows::Tiling tiling = access == rows::kVectors   ? rows::tile_vectors(width / kWidest, kTileVectors)
-                                : access == rows::kStrided ? rows::tile_vectors(width, kTileVectors)
-                                                           : rows::tile_pieces(access, width, kTileVectors);
+    const rows::Tiling tiling =
+        rows::tile_for(access, slab.extent.width, kWidest, kTileVectors, kTileVectors);
     kernels[access](tiling.over(slab), {slab.view<const Element>(input_slot),
                                         slab.view<quant::Code>(out_slot), slab.extent, tiling.tiles, scale});
   });

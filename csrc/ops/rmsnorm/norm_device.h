@@ -139,4 +139,10 @@ struct StreamedRow {
   }
 };
 
+template <int Width>
+JITOPS_DEVICE void streamed(const NormParams& p) {
+  const StreamedRow<Width> norm(p);
+  norm.for_each_column([&](int64_t column) { norm.finish(column); });
+}
+
 }  // namespace rmsnorm

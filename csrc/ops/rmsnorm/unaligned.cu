@@ -8,11 +8,6 @@ JITOPS_DEVICE void held(const NormParams& p) {
   rmsnorm::held<rows::Pieces<held_in_pieces(Piece, Add), Piece>, Add>(p);
 }
 
-JITOPS_DEVICE void strided(const NormParams& p) {
-  const rmsnorm::StreamedRow<1> norm(p);
-  norm.for_each_column([&](int64_t column) { norm.finish(column); });
-}
-
 }  // namespace
 
 JITOPS_ROW_KERNEL(norm_1_unaligned, NormParams, held<1, false>)
@@ -21,4 +16,4 @@ JITOPS_ROW_KERNEL(norm_short_unaligned, NormParams,
                   rmsnorm::held<rows::Pieces<kHeldOfShortRows, 2, true>, false>)
 JITOPS_ROW_KERNEL(add_norm_1_unaligned, NormParams, held<1, true>)
 JITOPS_ROW_KERNEL(add_norm_2_unaligned, NormParams, held<2, true>)
-JITOPS_ROW_KERNEL(norm_strided, NormParams, strided)
+JITOPS_ROW_KERNEL(norm_strided, NormParams, rmsnorm::streamed<1>)

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import permutations
 
 from jitops.base.paths import CSRC
@@ -6,33 +7,19 @@ from jitops.loader.declaration import Variants
 from jitops.loader.module import Module
 
 
-def _plain(variants: Variants) -> Module:
+def _part(source: str, code_objects: list[str], variants: Variants) -> Module:
+    folder = f"{CSRC}/ops/rmsnorm"
     return Module(
         "rmsnorm",
-        sources=[f"{CSRC}/ops/rmsnorm/rmsnorm.cpp"],
-        code_objects=[f"{CSRC}/ops/rmsnorm/forward.cu", f"{CSRC}/ops/rmsnorm/unaligned.cu"],
+        sources=[f"{folder}/{source}"],
+        code_objects=[f"{folder}/{name}" for name in code_objects],
         variants=variants,
     )
 
 
-def _backward(variants: Variants) -> Module:
-    return Module(
-        "rmsnorm",
-        sources=[f"{CSRC}/ops/rmsnorm/gradients.cpp"],
-        code_objects=[f"{CSRC}/ops/rmsnorm/backward.cu"],
-        variants=variants,
-    )
-
-
-def _quantising(variants: Variants) -> Module:
-    return Module(
-        "rmsnorm",
-        sources=[f"{CSRC}/ops/rmsnorm/quantised.cpp"],
-        code_objects=[f"{CSRC}/ops/rmsnorm/quantised.cu"],
-        variants=variants,
-    )
-
-
+_plain = partial(_part, "rmsnorm.cpp", ["forward.cu", "unaligned.cu"])
+_backward = partial(_part, "gradients.cpp", ["backward.cu"])
+_quantising = partial(_part, "quantised.cpp", ["quantised.cu"])
 _MIXED = [{"DTYPE": rows, "WEIGHT": weight} for rows, weight in permutations(FLOAT_DTYPES, 2)]
 
 # One module to the user, in parts that have variants of their own. Without WEIGHT, the weight is of DTYPE.

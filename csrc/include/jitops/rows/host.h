@@ -129,10 +129,6 @@ class Layout {
     return count_++;
   }
 
-  bool is_vectorised(int slot, int width) const {
-    return slot < 0 || rows::is_vectorised(*tensors_[slot], width);
-  }
-
   // For an op that treats all elements alike, on tensors of one shape: the best access that they allow. If
   // they are contiguous and a row is not whole vectors, the slab is one row of all their elements.
   Access join_rows(int width) {
@@ -308,6 +304,13 @@ inline Tiling tile_pieces(Access access, int64_t width, int count, int64_t least
   const int64_t columns = count * kGatheredWidth, tiles = ceil_div(width, 256 * columns);
   const jitops::Extent block = block_for_pieces(access, ceil_div(width, tiles), count, least_threads);
   return {block, uint32_t(ceil_div(width, block.x * columns))};
+}
+
+// For an op with a kernel for each access. A thread holds `count` vectors of `widest` elements, as many
+// single elements if they are strided, or `count_in_pieces` gathered vectors.
+inline Tiling tile_for(Access access, int64_t width, int widest, int count, int count_in_pieces) {
+  if (access == kElements || access == kPairs) return tile_pieces(access, width, count_in_pieces);
+  return tile_vectors(access == kVectors ? width / widest : width, count);
 }
 
 }  // namespace jitops::rows

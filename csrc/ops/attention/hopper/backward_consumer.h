@@ -46,7 +46,7 @@ class Consumer {
   // backward.cu has one for each width of heads.
   JITOPS_DEVICE void step(const Step& step);
 
-  JITOPS_DEVICE int first_row() const { return kIsWidest ? 0 : group_ * kWarpgroupRows; }
+  JITOPS_DEVICE int first_row() const { return first_row_of(group_); }
 
   // The factors of this warpgroup's scores and grads.
   struct Factors {
@@ -58,7 +58,7 @@ class Consumer {
   };
 
   JITOPS_DEVICE Factors await_factors() {
-    const int stage = shared_.queries.await(step_), query = kIsWidest ? group_ * kStepQueries : 0;
+    const int stage = shared_.queries.await(step_), query = first_column_of(group_);
     return {shared_.q[stage].view<kStepQueries>(query), shared_.grad_out[stage].view<kStepQueries>(query),
             shared_.k.view<kWarpgroupRows>(first_row()), shared_.v.view<kWarpgroupRows>(first_row()), stage};
   }

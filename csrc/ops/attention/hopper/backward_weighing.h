@@ -12,6 +12,10 @@ constexpr int kStepQueries = kIsWidest ? kBlockQueries / kGroups : kBlockQueries
 using Scores = Fragment<kStepQueries>;
 using NarrowScores = NarrowFragment<Element, kStepQueries>;
 
+// Where a warpgroup's scores start, among the tile's keys and the block's queries.
+JITOPS_DEVICE int first_row_of(int group) { return kIsWidest ? 0 : group * kWarpgroupRows; }
+JITOPS_DEVICE int first_column_of(int group) { return kIsWidest ? group * kStepQueries : 0; }
+
 // One block of queries of one head.
 struct Step {
   const Tile& tile;
@@ -27,8 +31,8 @@ class Weighing {
         step_(step),
         statistics_(shared.statistics[stage]),
         bias_tile_(shared.bias(stage)),
-        first_row_(kIsWidest ? 0 : group * kWarpgroupRows),
-        first_column_(kIsWidest ? group * kStepQueries : 0),
+        first_row_(first_row_of(group)),
+        first_column_(first_column_of(group)),
         is_any_huge_(uniform(statistics_.has_huge_rows)) {
     if (kHasBias && !plan.changes.by_pair) {
       const BiasRow bias(plan.changes.extras, step.tile.keys.batch, head());
@@ -160,8 +164,7 @@ class Weighing {
   const Step& step_;
   const Statistics& statistics_;
   const BiasTile& bias_tile_;
-  const int first_row_,
-      first_column_;  // of this warpgroup's scores, in the tile's keys and the block's queries
+  const int first_row_, first_column_;
   const bool is_any_huge_;
   ByRow<float> key_bias_;
   Survivors<kStepQueries> survivors_;

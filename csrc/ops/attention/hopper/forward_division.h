@@ -7,6 +7,8 @@
 
 namespace attention::forward {
 
+using jitops::rows::ceil_div, jitops::rows::smaller;
+
 class Division {
  public:
   // One warpgroup alone takes less time over a step. That pays where tiles are few, or have few rows.
@@ -45,9 +47,6 @@ class Division {
     choose_pack();
     if (!has_offsets()) choose_parts();
   }
-
-  static int64_t ceil_div(int64_t a, int64_t b) { return jitops::rows::ceil_div(a, b); }
-  static int64_t smaller(int64_t a, int64_t b) { return jitops::rows::smaller(a, b); }
 
   bool has_offsets() const { return p_.queries.offsets || p_.keys.offsets; }
   int queries_in_a_tile(int heads) const { return groups * (sm90::kWarpgroupRows / heads); }
