@@ -22,11 +22,23 @@ enum class Layout {
   kTokenRuns,     // [blocks, Hk, page / x, D, x]
 };
 
+// The best access to a token's heads as one row. Eight heads of 99, for one, make whole vectors.
+inline rows::Access access_to_all_heads(Tensor tensor, Storage storage = Storage::element) {
+  if (tensor.stride(-2) != tensor.size(-1)) return rows::kStrided;
+  JitopsTensor joined = *tensor.abi();
+  int64_t shape[4], strides[4];
+  for (int i = 0; i < joined.ndim; ++i) shape[i] = tensor.size(i), strides[i] = tensor.stride(i);
+  const int last = --joined.ndim - 1;
+  shape[last] *= tensor.size(-1), strides[last] = tensor.stride(-1);
+  joined.shape = shape, joined.strides = strides;
+  return access_to(Tensor(&joined), storage);
+}
+
 struct CacheView {
   Named named;
   Cache cache;
   int64_t blocks, page_size, heads, head_size;
-  rows::Access access;
+  rows::Access access, joined_access;
 };
 
 inline CacheView view_cache(Named cache, Layout layout, Storage storage) {
@@ -61,7 +73,8 @@ inline CacheView view_cache(Named cache, Layout layout, Storage storage) {
           page_size,
           cache->size(head_dim),
           cache->size(feature_dim) << feature.shift,
-          features_come_last ? access_to(cache.tensor, storage) : rows::kStrided};
+          features_come_last ? access_to(cache.tensor, storage) : rows::kStrided,
+          layout == Layout::kTokenMajor ? access_to_all_heads(cache.tensor, storage) : rows::kStrided};
 }
 
 inline CacheView view_cache(Named cache, Layout layout = Layout::kTokenMajor) {
@@ -130,15 +143,28 @@ class Source {
                  " heads of ", view.head_size);
     channel.cache = view.cache, channel.cache.scale = scale;
     access_ = rows::worse(access_, view.access);
+    joined_access_ = scale.head_stride ? rows::kStrided : view.joined_access;
     return *this;
   }
 
-  void add_to(Writer& writer) const { writer.add(channel, access_); }
+  // Heads that are only copied to a cache go as one, if that allows a wider access.
+  void add_to(Writer& writer) const {
+    const int64_t width = input_->size(-2) * input_->size(-1);
+    if (joined_access_ <= access_ || channel.features.pairs || channel.output.data || width > kWidestJoined)
+      return writer.add(channel, access_);
+    const rows::Access access = rows::worse(joined_access_, access_to_all_heads(input_.tensor));
+    if (access <= access_) return writer.add(channel, access_);
+    Channel joined = channel;
+    joined.heads = 1, joined.features = rope::describe_features(width, 0, false, false);
+    writer.add(joined, access);
+  }
 
  private:
+  static constexpr int64_t kWidestJoined = 1 << 20;  // which a grid has room for
+
   Named input_;
   rope::Axes axes_;
-  rows::Access access_;
+  rows::Access access_, joined_access_ = rows::kStrided;
 };
 
 }  // namespace kv_cache

@@ -20,6 +20,8 @@ constexpr int held_in_pieces(int piece, bool adds) { return adds ? 2 : 2 * piece
 // Short rows have teams just wide enough for this many vectors, so that a warp has several rows in flight.
 inline constexpr int kShortWidth = 512, kHeldOfShortRows = 2;
 
+inline constexpr int kLongRowThreads = 512;  // for a row in pieces that a block cannot hold
+
 struct NormParams {
   rows::View<const Element> input, residual_in;
   rows::View<Element> out, residual_out;

@@ -12,7 +12,8 @@ NormKernel held_2[] = {{"forward", "norm_held_2"}, {"forward", "add_norm_held_2"
 NormKernel held_4[] = {{"forward", "norm_held_4"}, {"forward", "add_norm_held_4"}};
 NormKernel elements[] = {{"unaligned", "norm_1_unaligned"}, {"unaligned", "add_norm_1_unaligned"}};
 NormKernel pairs[] = {{"unaligned", "norm_2_unaligned"}, {"unaligned", "add_norm_2_unaligned"}};
-NormKernel short_pairs{"unaligned", "norm_short_unaligned"};
+NormKernel short_pairs{"unaligned", "norm_short_unaligned"},
+    long_elements{"unaligned", "norm_long_unaligned"};
 NormKernel streamed{"forward", "norm_streamed"}, strided{"unaligned", "norm_strided"};
 
 struct Plan {
@@ -31,7 +32,9 @@ Plan plan_for(const rmsnorm::Norm& norm) {
   if (access == rows::kPairs && width <= kShortWidth && !norm.adds())
     return {short_pairs, rows::block_for(rows::ceil_div(width, kHeldOfShortRows * rows::kGatheredWidth))};
   const int held = held_in_pieces(access, norm.adds());
-  if (!rows::holds_pieces(access, width, held)) return {strided, rows::block_for(rows::ceil_div(width, 4))};
+  if (access == rows::kStrided || width > INT32_MAX)
+    return {strided, rows::block_for(rows::ceil_div(width, 4))};
+  if (!rows::holds_pieces(access, width, held)) return {long_elements, kLongRowThreads};
   return {(access == rows::kPairs ? pairs : elements)[norm.adds()],
           rows::block_to_hold_pieces(access, norm.row_count(), width, held)};
 }

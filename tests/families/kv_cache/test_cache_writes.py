@@ -73,6 +73,22 @@ def test_random_writes(ops, device, dtype):
         assert_bits(storage, expected)
 
 
+@pytest.mark.parametrize("cache_dtype", [BF16, FP8, FP32])
+@pytest.mark.parametrize(("heads", "size"), [(8, 99), (4, 6), (2, 7), (3, 7)])
+def test_adjacent_heads_of_odd_sizes_go_as_one_row(heads, size, cache_dtype, device):
+    quantises = cache_dtype == FP8
+    for scale in (torch.full([1], 0.03, device=device), torch.rand(heads, device=device) * 0.05 + 0.002):
+        new = normal(5, 2, heads, size, dtype=BF16, device=device).unbind(1)
+        storage = normal(2, 3, 4, heads, size, dtype=FP32, device=device).to(cache_dtype)
+        slots, expected = torch.tensor([7, -1, 0, 11, 4], device=device), storage.cpu().clone()
+        for values, cache in zip(new, expected, strict=True):
+            for token, slot in zip(values, slots.tolist(), strict=True):
+                if slot >= 0:
+                    cache[slot // 4, slot % 4] = stored(token, cache_dtype, scale if quantises else None)
+        jitops.reshape_and_cache_flash(*new, *storage, slots, "fp8" if quantises else "auto", scale, scale)
+        assert_bits(storage, expected)
+
+
 @every_dtype
 def test_random_rotations_and_writes(ops, device, dtype):
     random = Random(2)
