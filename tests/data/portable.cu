@@ -28,7 +28,7 @@ __global__ void reduce_kernel(int* sums, int* maxima, int* rotated, const int* i
   int i = threadIdx.y * blockDim.x + threadIdx.x;
   sums[i] = block_reduce(in[i], Sum());
   __syncthreads();
-  maxima[i] = block_reduce(in[i], Max(), -1000);
+  maxima[i] = block_reduce(in[i], Max());
   rotated[i] = shuffle(in[i], (lane() + 1) % kWaveSize);
 }
 

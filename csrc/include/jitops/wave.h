@@ -88,4 +88,10 @@ JITOPS_DEVICE Type block_reduce(Type value, Combine combine, Type identity = Typ
   return wave_reduce(lane < waves ? mine[lane] : identity, combine);
 }
 
+// Zero is no identity of a maximum, but a value that is already among the block's serves as one.
+template <class Type>
+JITOPS_DEVICE Type block_reduce(Type value, Max combine) {
+  return block_reduce(value, combine, value);
+}
+
 }  // namespace jitops
