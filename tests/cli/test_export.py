@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import jitops
-from jitops.build import bundle, tuned
-from jitops.cli import main
+from jitops.build import bundle, bundle_export, tuned
+from jitops.cli import main, registry
 from jitops.cli.export import recipes_of
 from jitops.families.attention.aiter import catalogue
 
@@ -307,6 +307,12 @@ def test_two_modules_that_a_bundle_could_not_tell_apart_are_refused(author, caps
     author.write("more.py", "import jitops; jitops.Module('demo', ['other.cpp'], variants={'K': [2]})")
     assert main(["export", "ops.py", "more.py", "--arch=cpu", "-o", "lib"]) == 2
     assert "two different modules give demo[K=2] for cpu" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arch", ["cpu", "sm_90", "gfx950"])
+def test_a_bundle_can_tell_all_the_shipped_libraries_apart(arch, tmp_path):
+    parts = [part for part in registry.shipped() if part.supports(arch)]
+    bundle_export.check(str(tmp_path), [part.recipe(each, arch) for part in parts for each in part.variants])
 
 
 def test_parts_with_macros_of_their_own_load_as_one_module(author):

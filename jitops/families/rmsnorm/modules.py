@@ -25,8 +25,9 @@ _MIXED = [{"DTYPE": rows, "WEIGHT": weight} for rows, weight in permutations(FLO
 # One module to the user, in parts that have variants of their own. Without WEIGHT, the weight is of DTYPE.
 kernels = _plain({"DTYPE": FLOAT_DTYPES})
 mixed_kernels = _plain(_MIXED)
-backward_kernels = _backward({"DTYPE": FLOAT_DTYPES})
-mixed_backward_kernels = _backward(_MIXED)
+# No source reads DIRECTION. Bundles and records know a library only by its module's name and its variant.
+backward_kernels = _backward({"DIRECTION": ["backward"], "DTYPE": FLOAT_DTYPES})
+mixed_backward_kernels = _backward([{"DIRECTION": "backward", **dtypes} for dtypes in _MIXED])
 quantising_kernels = _quantising({"DTYPE": FLOAT_DTYPES, "CODE": CODE_DTYPES})
 mixed_quantising_kernels = _quantising(
     {"DTYPE": ["bfloat16", "float16"], "CODE": CODE_DTYPES, "WEIGHT": ["float32"]}
