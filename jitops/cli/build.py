@@ -60,7 +60,9 @@ def chosen(arguments: argparse.Namespace) -> Iterator[Choice]:
             *(registry.installed(problems) if arguments.all else []),
             *registry.named(arguments.modules),
         ]
-        recipes = recipes_for(declarations, archs, arguments.all)
+        recipes = recipes_for(
+            [filters.with_open_values(each, wanted) for each in declarations], archs, arguments.all
+        )
         if arguments.record is not None:
             recipes += replay.recipes(arguments.record, archs if arguments.arch else [], problems)
         yield Choice(declarations, filters.keep(list(dict.fromkeys(recipes)), wanted), problems)

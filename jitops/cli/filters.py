@@ -1,8 +1,11 @@
 """--variant MACRO=VALUE[,VALUE]: keeping some of the variants of modules."""
 
+import copy
 from collections.abc import Iterable, Sequence
 
 from jitops.build.recipe import Recipe
+from jitops.loader.declaration import Declaration
+from jitops.loader.variants import Product, open_macros
 
 Wanted = dict[str, list[str]]
 
@@ -18,8 +21,25 @@ def parse(options: Iterable[str]) -> Wanted:
     return wanted
 
 
+def with_open_values(declaration: Declaration, wanted: Wanted) -> Declaration:
+    """An open module that lists nothing to build ahead takes its integers from --variant."""
+    opened = open_macros(variants := declaration.variants)
+    if declaration.to_build or not isinstance(variants, Product) or wanted.keys().isdisjoint(opened):
+        return declaration
+    for macro in opened:
+        if macro not in wanted or not all(declaration.takes(macro, value) for value in wanted[macro]):
+            raise ValueError(
+                f"{declaration.name} takes any integer for {macro}: pass --variant {macro}=NUMBER"
+            )
+    closed = copy.copy(declaration)
+    closed.prebuild = Product({**variants.axes, **{macro: wanted[macro] for macro in opened}})
+    return closed
+
+
 def keep(recipes: Sequence[Recipe], wanted: Wanted) -> list[Recipe]:
     """The recipes whose macros have the wanted values. A macro that a recipe lacks does not count."""
+    if wanted and not recipes:
+        raise ValueError("there is no variant for --variant to choose")
     for macro, values in wanted.items():
         _require_known(macro, values, recipes)
     kept = [

@@ -163,7 +163,7 @@ def listed_variants(given: Variants, what: str = "variants") -> Sequence[Variant
 class Declaration:
     # Older pickles lack these.
     prebuilt: str | None = None
-    prebuild: list[Variant] | None = None
+    prebuild: Sequence[Variant] | None = None
 
     def __init__(
         self,
@@ -216,8 +216,10 @@ class Declaration:
         return [] if open_macros(self.variants) else self.variants
 
     def nothing_to_build(self) -> str:
+        options = " ".join(f"--variant {macro}=NUMBER" for macro in open_macros(self.variants))
+        by_option = f"pass `jitops build {options}`, " if options else ""
         return (
-            f"{self.name} lists no variant to build ahead: give it prebuild=[...], "
+            f"{self.name} lists no variant to build ahead: give it prebuild=[...], {by_option}"
             "or record a run with JITOPS_RECORD=FILE and pass `jitops build --from FILE`"
         )
 

@@ -202,6 +202,16 @@ def test_a_record_gives_exactly_the_libraries_that_were_used(author):
     assert main(["export", "--from", "used", "-o", "other"]) == 1 and not (author.root / "other").exists()
 
 
+def test_variant_gives_an_open_macro_its_values(author, capsys):
+    author.declare(OPTIONS.replace("[1, 2]", "int"))
+    assert export("--variant=J=1") == 2 and "--variant K=NUMBER" in capsys.readouterr().err
+    assert export("--variant=K=two") == 2 and "takes any integer for K" in capsys.readouterr().err
+    assert export("--variant=K=1") == export("--variant=K=2,2") == 0 and sorted(answers()) == [1, 2]
+    capsys.readouterr()
+    assert main(["build", "ops.py", "--arch=cpu", "--variant=K=1,2"]) == 0
+    assert "0 built, 2 up to date" in capsys.readouterr().out
+
+
 def test_a_record_outdates_what_was_exported_from_the_same_sources(author):
     assert export() == 0
     author.set_answer(5)
