@@ -3,6 +3,8 @@ import re
 import sys
 from importlib import import_module
 
+import pytest
+
 import jitops
 from jitops import families
 from jitops.cli import registry
@@ -33,6 +35,17 @@ def test_the_readmes_examples_work_as_pasted(project):
     project.write("scale.cu", *re.findall(r"```cpp\n(.*?)```", readme, re.DOTALL))
     code = "".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
     project.run(code + "assert y.shape == (4096, 8192) and x.tolist() == [2] * 1000")
+
+
+@pytest.mark.slow
+def test_the_first_cxx_program_works_as_pasted(project):
+    page = (REPOSITORY / "docs/cxx-library.md").read_text()
+    section = page.partition("## A first program")[2].partition("\n## ")[0]
+    project.cli("new", "gain")
+    project.write("gain/main.cpp", *re.findall(r"```cpp\n(.*?)```", section, re.DOTALL))
+    commands = "".join(re.findall(r"```bash\n(.*?)```", section, re.DOTALL))
+    script = f'jitops() {{ "$0" -m jitops "$@"; }}\ncd gain\n{commands}'
+    assert project.run(command=["bash", "-ec", script, sys.executable]).stdout.endswith("2 4 6\n")
 
 
 def anchors(page):
