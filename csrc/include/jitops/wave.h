@@ -88,10 +88,20 @@ JITOPS_DEVICE Type block_reduce(Type value, Combine combine, Type identity = Typ
   return wave_reduce(lane < waves ? mine[lane] : identity, combine);
 }
 
-// Zero is no identity of a maximum, but a value that is already among the block's serves as one.
+namespace detail {
+
+// Any of the values leaves their maximum as it is. Minus infinity does so too, and holds no register.
+template <class Type>
+JITOPS_DEVICE Type identity_of_max(Type value) {
+  return value;
+}
+JITOPS_DEVICE float identity_of_max(float) { return bit_cast<float>(0xff800000u); }
+
+}  // namespace detail
+
 template <class Type>
 JITOPS_DEVICE Type block_reduce(Type value, Max combine) {
-  return block_reduce(value, combine, value);
+  return block_reduce(value, combine, detail::identity_of_max(value));
 }
 
 }  // namespace jitops
