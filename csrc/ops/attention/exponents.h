@@ -60,12 +60,6 @@ class Peak {
     return (fmaf(highest, unit * kLog2E, offset(unit)) > kSlack) | is_huge(offset(unit));
   }
 
-  // The same as one comparison: the highest score that is settled.
-  JITOPS_DEVICE float limit(float unit) const {
-    return is_huge(offset(unit)) ? -kInfinity
-                                 : fmaf(jitops::approximate_reciprocal(unit), kSlack / kLog2E, score_);
-  }
-
   // Returns the factor for the earlier weights. Other rows have no say, so they do not change this one's
   // bits.
   JITOPS_DEVICE float follow(float highest, float unit) {

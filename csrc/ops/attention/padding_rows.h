@@ -30,6 +30,7 @@ JITOPS_DEVICE void write_group(Element* first, jitops::Packed<Element, 8> group,
 JITOPS_DEVICE void fill_row(const PaddedTensor& tensor, bool aligned, int entry, int row, int thread,
                             int threads, const Sinks& sinks = {}) {
   const int groups = tensor.width / 8;
+  JITOPS_NO_UNROLL
   for (int i = thread; i < tensor.heads * groups; i += threads) {
     const int head = i / groups, group = i % groups;
     write_group(tensor.rows.at(row, entry, head) + group * 8, {}, aligned);

@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+import jitops
+
 from support.attention import ON_GPU, Case, Problem, check, running_on
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -113,6 +115,33 @@ def test_a_capped_score_does_not_depend_on_its_neighbours(device, kind, sizes):
         out, lse = problem.forward()
     assert torch.equal(out[:, 1::2], calm[0][:, 1::2]) and torch.equal(lse[..., 1::2], calm[1][..., 1::2])
     problem.verify({"out": out, "lse": lse})
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("lift", [4, 7, 9.5, 30, 120])
+def test_rows_whose_weights_outgrow_their_peak(device, kind, dtype, lift):
+    """Keys are taken from the last down. Those that come later lift every other query's scores, in steps."""
+    problem = Problem(Case([(64, 700)], sizes=(128, 128), dtype=dtype), device)
+    problem.q[..., 0] = problem.k[..., 0] = 0
+    for end in (512, 384, 128):
+        problem.k[:, :end, :, 0] += 8
+    with running_on(kind):
+        calm = problem.forward()
+        problem.q[:, ::2, :, 0] = lift * 128**0.5 / 8
+        out, lse = problem.forward()
+    assert torch.equal(out[:, 1::2], calm[0][:, 1::2]) and torch.equal(lse[..., 1::2], calm[1][..., 1::2])
+    problem.verify({"out": out, "lse": lse})
+
+
+@pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("keys", [64, 200])
+def test_short_tiles_that_follow_each_other_closely(device, kind, sizes, keys):
+    """The producer is then always waiting to overwrite a buffer."""
+    problem = Problem(Case([(1000, keys)], heads=(16, 2), sizes=sizes), device)
+    with running_on(kind):
+        out = jitops.flash_attn_func(*(x.repeat(200, 1, 1, 1) for x in (problem.q, problem.k, problem.v)))
+    problem.verify({"out": out[:1]})
+    assert (out == out[:1]).all()
 
 
 def test_what_a_bias_holds_outside_the_sequences_is_not_read(device, kind):

@@ -64,6 +64,16 @@ class Barrier {
         "r"(parity)
         : "memory");
   }
+  // Whether wait() would return at once. If so, this counts as that wait.
+  JITOPS_DEVICE bool has_ended(uint32_t parity) {
+    uint32_t ended;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended;
+  }
   JITOPS_DEVICE uint32_t address() const { return shared_address(this); }
 
  private:
@@ -91,6 +101,8 @@ class Pipeline {
     full_[stage(step)].wait(step / Stages & 1);
     return stage(step);
   }
+  // If so, await() is not needed.
+  JITOPS_DEVICE bool is_full(uint32_t step) { return full_[stage(step)].has_ended(step / Stages & 1); }
   // Where readers arrive when they are done with it.
   JITOPS_DEVICE Barrier& vacancy(uint32_t step) { return empty_[stage(step)]; }
   JITOPS_DEVICE void release(uint32_t step) { vacancy(step).arrive_as_warp(); }

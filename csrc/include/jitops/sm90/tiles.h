@@ -177,4 +177,16 @@ JITOPS_DEVICE Packed<Element, 8> get_square(const SharedTile<Element, Rows, Colu
   return square;
 }
 
+// Reads the warp's 16 rows from `row` on, as the left factor of a product.
+template <class Element, int Columns, int Rows, int TileColumns>
+JITOPS_DEVICE void get_rows(NarrowFragment<Element, Columns>& fragment,
+                            const SharedTile<Element, Rows, TileColumns>& tile, uint32_t row) {
+  JITOPS_UNROLL
+  for (int column = 0; column < Columns; column += 16) {
+    const Packed<Element, 8> square = get_square(tile, row, column);
+    JITOPS_UNROLL
+    for (int i = 0; i < 4; ++i) fragment.words[column / 4 + i] = square.words[i];
+  }
+}
+
 }  // namespace jitops::sm90

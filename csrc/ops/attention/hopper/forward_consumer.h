@@ -3,16 +3,17 @@
 // A Job says how the two differ. It has
 //   kGroups                           how many warpgroups there are, each with 64 of a tile's rows
 //   kValueStages                      how many blocks of values there is room for
+//   kHoldsQueries                     whether they keep their queries in registers, which saves power
 //   takes_turns()                     whether they start their products one after another
 //   Tile                              what the producer tells them, with its `last_key` and `blocks`
 //   await_loads()                     what must follow the wait for a loaded buffer
 //   unit(tile), kUnitVaries           what a score of 1 stands for, and whether tiles may differ in that
 //   change(dots, tile, group, key, step)  what all blocks need done to their dot products
 //   plain_starts(tile, group)         the first keys of the blocks that need no more
+//   is_hidden(tile, group, key)       whether it is known that no row sees any of such a block's keys
 //   score(dots, tile, group, key)     makes scores of any other block
 //   draw(tile, group, step), drop(weights, drawn)  which weights dropout keeps, and zeroing the others
-//   close(softmax, tile)              what write() will need of the softmax, which then goes on
-//   write(out, closed, tile, warp, staging)
+//   write(out, softmax, tile, warp, staging)
 #pragma once
 
 #include <jitops/sm90/multiply.h>
@@ -24,18 +25,22 @@ namespace attention::forward {
 using namespace sm90;
 
 constexpr int kStages = kHeadQK == 64 ? 3 : 2;
-// A tile is read until the next one's first product is done, while the producer may be two further.
+// A tile is read until the next one's first product starts, while the producer may be two further.
 constexpr int kTileSlots = 4;
 
 using BlockScores = Fragment<kBlockKeys>;
 using Staging = SharedTile<Element, kWarpRows, kPanelColumns>;
 
-// For a Job that neither changes all blocks nor drops any weights.
+// For a Job that neither changes all blocks, nor skips any, nor drops any weights.
 struct PlainJob {
   static constexpr int kValueStages = kStages;
 
   template <class... Unused>
   JITOPS_DEVICE void change(const Unused&...) const {}
+  template <class... Unused>
+  JITOPS_DEVICE bool is_hidden(const Unused&...) const {
+    return false;
+  }
   template <class... Unused>
   JITOPS_DEVICE int draw(const Unused&...) const {
     return 0;
@@ -71,8 +76,8 @@ struct SharedFor {
   }
 };
 
-// The blocks of all tiles form one stream. Each step multiplies the queries by new keys and the last step's
-// weights by their values, and the softmax of the former runs beside the latter, across tiles too.
+// The blocks of all tiles form one stream. In its turn a warpgroup multiplies the last block's weights by
+// their values, and then its queries by new keys. Their softmax runs during the others' turns.
 template <class Job>
 class Consumer {
  public:
@@ -80,109 +85,101 @@ class Consumer {
       : job_(job), shared_(shared), warp_(warp), group_(warp / 4), turns_(group_) {}
 
   JITOPS_DEVICE void run() {
-    if (!open_tile()) return;
-    softmax_.set_scale<Job::kUnitVaries>(job_.unit(tile(0)));
-    {
+    open_tile();
+    if (!blocks_left_) return;
+    softmax_.restart<Job::kUnitVaries>(job_.unit(tile(0)));
+    shared_.keys.await(0);
+    if (job_.takes_turns()) turns_.take();
+    for (bool is_first = true;;) {
       BlockScores scores;
       start_scores(scores);
       if (job_.takes_turns()) turns_.pass();
-      const auto drawn = draw();
-      finish_scores<0>(scores);
-      softmax_.begin(scores);
-      job_.drop(scores, drawn);
-      weights_ = narrow<Element>(scores);
-      out_.clear();
-    }
-    for (;;) {
-      while (blocks_left_) {
-        BlockScores scores;
-        RowPair correction;
-        start_scores(scores), start_output();
-        const auto drawn = draw();
-        finish_scores<1>(scores);
-        const bool moved = softmax_.extend(scores, correction);
-        job_.drop(scores, drawn);
-        finish_output(scores);
-        if (moved) out_.scale_rows(correction);
-        weights_ = narrow<Element>(scores);
+      const auto drawn = job_.draw(tile(tiles_), group_, step_);
+      await_products<1>(out_);
+      if (step_) {
+        shared_.values.release(step_ - 1);
+        if (is_first) close_tile();
       }
-      ++tiles_;
-      if (!open_tile()) break;
-      BlockScores scores;
-      start_scores(scores), start_output();
-      const auto closed = job_.close(softmax_, tile(tiles_ - 1));
-      const auto drawn = draw();
-      finish_scores<1>(scores);
-      if (Job::kUnitVaries) softmax_.set_scale<Job::kUnitVaries>(job_.unit(tile(tiles_)));
-      softmax_.begin(scores);
-      job_.drop(scores, drawn);
-      finish_output(scores);
-      weights_ = narrow<Element>(scores);
-      write(closed);
-      out_.clear();
+      await_products(scores);
+      if (!blocks_left_) return;
+      shared_.keys.release(step_);
+      --blocks_left_;
+      // Only now are held queries sure to be read: an arrival can overtake a load that waits behind a
+      // product.
+      if (Job::kHoldsQueries ? is_first : !blocks_left_) shared_.queries[group_].release(tiles_);
+
+      const Arrived arrived = weigh(scores, drawn, is_first);
+      if (!arrived.values) shared_.values.await(step_);
+      start_output(is_first);
+
+      key_ -= kBlockKeys, ++step_;
+      is_first = !blocks_left_;
+      if (is_first) ++tiles_, open_tile();
+      if (blocks_left_ && !arrived.next_keys) shared_.keys.await(step_);
     }
-    multiply_add(out_, weights_, loaded_values());
-    await_products(out_);
-    write(job_.close(softmax_, tile(tiles_ - 1)));
   }
 
  private:
   using Tile = typename Job::Tile;
+  // Which buffers are known to be full.
+  struct Arrived {
+    bool values, next_keys;
+  };
 
   JITOPS_DEVICE const Tile& tile(uint32_t index) const { return shared_.tiles[index % kTileSlots]; }
 
-  JITOPS_DEVICE auto loaded_values() {
-    const auto values = shared_.v[shared_.values.await(step_ - 1)].template view<kBlockKeys, kHeadV>();
-    job_.await_loads();
-    return values;
-  }
-
-  JITOPS_DEVICE bool open_tile() {
+  // After the last there are no blocks left.
+  JITOPS_DEVICE void open_tile() {
     shared_.queries[group_].await(tiles_);
     const Tile& next = tile(tiles_);
-    blocks_left_ = uniform(next.blocks);
-    if (!blocks_left_) return false;
-    key_ = uniform(next.last_key);
+    blocks_left_ = uniform(next.blocks), key_ = uniform(next.last_key);
     const Range plain = job_.plain_starts(next, group_);
     plain_ = {uniform(plain.begin), uniform(plain.end)};
-    return true;
+    if constexpr (Job::kHoldsQueries) get_rows(queries_, shared_.q[group_], warp_ % 4 * kWarpRows);
   }
 
+  // After the last tile it multiplies what is left in the buffers, for nothing.
   JITOPS_DEVICE void start_scores(BlockScores& scores) {
-    const auto keys = shared_.k[shared_.keys.await(step_)].template view<kBlockKeys, kHeadQK>();
+    const auto keys = shared_.k[shared_.keys.stage(step_)].template view<kBlockKeys, kHeadQK>();
+    job_.await_loads();
+    if constexpr (Job::kHoldsQueries)
+      multiply(scores, queries_, transposed(keys));
+    else
+      multiply(scores, shared_.q[group_].template view<kWarpgroupRows, kHeadQK>(), transposed(keys));
+  }
+
+  // Makes weights of dot products. The tensor cores wait for this, so it does all that it can meanwhile.
+  template <class Drawn>
+  JITOPS_DEVICE Arrived weigh(BlockScores& scores, const Drawn& drawn, bool is_first) {
+    Arrived arrived{};
+    job_.change(scores, tile(tiles_), group_, key_, step_);
+    if (key_ < plain_.begin || key_ >= plain_.end) {
+      if (uniform(job_.is_hidden(tile(tiles_), group_, key_))) return weights_ = {}, arrived;
+      job_.score(scores, tile(tiles_), group_, key_);
+    }
+    auto correct = [&](RowPair factors) {
+      if (!is_first) out_.scale_rows(factors);
+    };
+    softmax_.weigh(scores, correct, [&](BlockScores& weights) {
+      job_.drop(weights, drawn);
+      weights_ = narrow<Element>(weights);
+      arrived = {shared_.values.is_full(step_), shared_.keys.is_full(step_ + 1)};
+    });
+    return arrived;
+  }
+
+  JITOPS_DEVICE void start_output(bool is_first) {
+    const auto values = shared_.v[shared_.values.stage(step_)].template view<kBlockKeys, kHeadV>();
     job_.await_loads();
     if (job_.takes_turns()) turns_.take();
-    multiply(scores, shared_.q[group_].template view<kWarpgroupRows, kHeadQK>(), transposed(keys));
+    multiply(out_, weights_, values, !is_first);
   }
 
-  JITOPS_DEVICE void start_output() {
-    multiply_add(out_, weights_, loaded_values());
-    if (job_.takes_turns()) turns_.pass();
-  }
-
-  JITOPS_DEVICE auto draw() const { return job_.draw(tile(tiles_), group_, step_); }
-
-  template <int Running>
-  JITOPS_DEVICE void finish_scores(BlockScores& scores) {
-    await_products<Running>(scores);
-    shared_.keys.release(step_++);
-    if (--blocks_left_ == 0) shared_.queries[group_].release(tiles_);
-    job_.change(scores, tile(tiles_), group_, key_, step_ - 1);
-    if (key_ < plain_.begin || key_ >= plain_.end) job_.score(scores, tile(tiles_), group_, key_);
-    key_ -= kBlockKeys;
-  }
-
-  JITOPS_DEVICE void finish_output(BlockScores& new_weights) {
-    compute_now(new_weights);
-    await_products(out_);
-    shared_.values.release(step_ - 2);
-  }
-
-  // Of the tile before the open one.
-  template <class Closed>
-  JITOPS_DEVICE void write(Closed closed) {
-    job_.write(out_, closed, tile(tiles_ - 1), warp_, shared_.out[warp_]);
+  // The one before the open one, while the latter's first scores are multiplied.
+  JITOPS_DEVICE void close_tile() {
+    job_.write(out_, softmax_, tile(tiles_ - 1), warp_, shared_.out[warp_]);
     __syncwarp();  // or the compiler takes the whole loop for divergent
+    softmax_.restart<Job::kUnitVaries>(job_.unit(tile(tiles_)));
   }
 
   const Job job_;
@@ -193,6 +190,7 @@ class Consumer {
   int blocks_left_, key_;
   Range plain_;
   OnlineSoftmax softmax_;
+  NarrowFragment<Element, kHeadQK> queries_;
   NarrowFragment<Element, kBlockKeys> weights_;
   Fragment<kHeadV> out_;
 };

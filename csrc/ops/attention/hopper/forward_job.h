@@ -29,9 +29,11 @@ struct Terms {
 
 struct Job {
   static constexpr int kGroups = forward::kGroups;
-  // A block of values is free only at the end of a step, which is late for its load with just two.
+  // A third gives the producer time to find the next tile.
   static constexpr int kValueStages = kHeadQK <= 128 && !kHasBias ? 3 : kStages;
   static constexpr bool kUnitVaries = false;
+  // Where there are registers for them.
+  static constexpr bool kHoldsQueries = kGroups == 2 && kHeadQK <= 128 && !kHasBias && !kHasDropout;
 
   // Its keys count from the first that the sequence's queries see.
   struct Tile {
@@ -43,10 +45,6 @@ struct Job {
     int shift;  // from a query to the key at its position
     uint32_t query_salt;
     float sinks[kMostPacked];
-  };
-  // The factor and the LSE of each row, or for a part its Mass.
-  struct Closed {
-    RowPair first, second;
   };
 
   const Plan& plan;
@@ -60,8 +58,15 @@ struct Job {
 
   JITOPS_DEVICE Range plain_starts(const Tile& tile, int group) const {
     const int query = tile.first_query + group * plan.q.box_rows;
+    if (!has_rows(tile, group)) return {};
     return {query + plan.q.box_rows - 1 + tile.band.low,
             min(query + tile.band.high + 1, tile.band.keys) - kBlockKeys + 1};
+  }
+
+  JITOPS_DEVICE bool is_hidden(const Tile& tile, int group, int key) const {
+    const int query = tile.first_query + group * plan.q.box_rows;
+    return !has_rows(tile, group) | (key >= query + plan.q.box_rows + tile.band.high) |
+           (key + kBlockKeys <= query + tile.band.low);
   }
 
   JITOPS_DEVICE Survivors<kBlockKeys> draw(const Tile& tile, int group, uint32_t step) const {
@@ -102,39 +107,31 @@ struct Job {
     }
   }
 
-  JITOPS_DEVICE Closed close(const OnlineSoftmax& softmax, const Tile& tile) const {
-    Closed closed;
-    JITOPS_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const float sum = softmax.sum(half);
-      const float sink = tile.sinks[plan.pack.remainder(BlockScores::row(half))];
-      const RowEnd end = end_row(sum, softmax.peak(half).lse(__logf(sum), unit(tile)), sink);
-      const float factor = kHasDropout ? end.factor * plan.changes.rescale : end.factor;
-      closed.first[half] = is_split() ? softmax.peak(half).score() : factor;
-      closed.second[half] = is_split() ? sum : end.lse;
-    }
-    return closed;
-  }
-
-  JITOPS_DEVICE void write(Fragment<kHeadV>& out, Closed closed, const Tile& tile, int warp,
+  JITOPS_DEVICE void write(Fragment<kHeadV>& out, const OnlineSoftmax& softmax, const Tile& tile, int warp,
                            Staging& staging) const {
     const RowsAt at = tile.queries.skip(warp / 4 * plan.q.box_rows);
     const int rows = min(at.count, plan.q.box_rows) * plan.pack.value, first = warp % 4 * kWarpRows;
-    // A part goes through the same code but stores nothing. With no branch ahead, that runs beside the
-    // softmax.
-    out.scale_rows(is_split() ? RowPair{1, 1} : closed.first);
+    const Mass masses[] = {softmax.mass(0), softmax.mass(1)};
+    if (plan.parts.count.value > 1) return write_part(out, masses, at, rows, tile.part);
+    RowPair factors, lses;
+    JITOPS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float sum = masses[half].sum, sink = tile.sinks[plan.pack.remainder(out.row(half))];
+      const RowEnd end = end_row(sum, softmax.peak(half).lse(__logf(sum), unit(tile)), sink);
+      factors[half] = kHasDropout ? end.factor * plan.changes.rescale : end.factor, lses[half] = end.lse;
+    }
+    out.scale_rows(factors);
     Element* const corner = plan.out.at(at.row, at.batch, at.head);
-    scatter_rows([&](int row) { return corner + offset_of(first + row, plan.out); },
-                 is_split() ? 0 : rows - first, plan.problem.head_v, narrow<Element>(out), staging);
-    if (is_split()) return write_part(out, closed, at, rows, tile.part);
+    scatter_rows([&](int row) { return corner + offset_of(first + row, plan.out); }, rows - first,
+                 plan.problem.head_v, narrow<Element>(out), staging);
     const int half = lane_index() % 4, row = out.row(half);
     if (half < 2 && row < rows && plan.lse.data)
-      plan.lse.at(at.row, at.batch, at.head)[offset_of(row, plan.lse)] =
-          half ? closed.second[1] : closed.second[0];
+      plan.lse.at(at.row, at.batch, at.head)[offset_of(row, plan.lse)] = half ? lses[1] : lses[0];
   }
 
-  JITOPS_DEVICE bool is_split() const { return plan.parts.count.value > 1; }
-
+  JITOPS_DEVICE bool has_rows(const Tile& tile, int group) const {
+    return tile.queries.count > group * plan.q.box_rows;
+  }
   // Of one of this thread's two rows.
   JITOPS_DEVICE int query_of(const Tile& tile, int group, int half) const {
     return tile.first_query + group * plan.q.box_rows + plan.pack.quotient(BlockScores::row(half));
@@ -161,7 +158,7 @@ struct Job {
     add_bias<false>(scores, plan.changes, bias);
   }
 
-  JITOPS_DEVICE void write_part(const Fragment<kHeadV>& out, Closed masses, RowsAt at, int rows,
+  JITOPS_DEVICE void write_part(const Fragment<kHeadV>& out, const Mass* masses, RowsAt at, int rows,
                                 int part) const {
     const Problem& p = plan.problem;
     JITOPS_UNROLL
@@ -170,7 +167,7 @@ struct Job {
       if (row >= rows) continue;
       const uint32_t query = at.batch * p.queries.rows + at.row + plan.pack.quotient(row);
       const uint32_t index = part * plan.parts.rows + query * p.heads + at.head + plan.pack.remainder(row);
-      if (lane_index() % 4 == 0) plan.parts.masses[index] = {masses.first[half], masses.second[half]};
+      if (lane_index() % 4 == 0) plan.parts.masses[index] = masses[half];
       float* sums = plan.parts.sums + uint64_t(index) * kHeadV;
       JITOPS_UNROLL
       for (int i = 2 * half; i < out.kCount; i += 4)

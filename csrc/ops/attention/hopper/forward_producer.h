@@ -19,7 +19,6 @@ class Producer {
       const int claimed = load_tile(assign(schedule, index, plan_.problem.queries, plan_.problem.batch));
       index = schedule.taken ? gridDim.x + uniform(claimed) : 2u * turn * gridDim.x - 1 - index;
     }
-    if (step_) load_values();
     if (!is_elected()) return;
     shared_.tiles[tiles_ % kTileSlots].blocks = 0;
     for (int group = 0; group < plan_.groups; ++group) shared_.queries[group].acquire(tiles_).arrive();
@@ -75,12 +74,12 @@ class Producer {
       const RowsAt at = kv.skip(block * kBlockKeys);
       const int key = seen.begin + block * kBlockKeys;
       const uint32_t hidden = load_keys(at, key, head, dropout.key_salt);
-      if (step_) load_values();
-      values_ = at, hidden_values_ = hidden;
       JITOPS_NO_UNROLL
       for (int group = 0; block == blocks.end - 1 && group < plan_.groups; ++group)
         loader_.load(shared_.queries[group].acquire(tiles_), of_group(q, group),
                      into(shared_.q[group], plan_.q));
+      loader_.load_without(hidden, shared_.values.acquire(step_), at,
+                           into(shared_.v[shared_.values.stage(step_)], plan_.v));
       if (kHasBias && plan_.changes.by_pair)
         load_pair_bias({work.batch, head, first_query}, key, block > blocks.begin);
     }
@@ -133,12 +132,6 @@ class Producer {
     return hidden;
   }
 
-  // They are needed one step after their keys.
-  JITOPS_DEVICE void load_values() {
-    loader_.load_without(kHasBias ? hidden_values_ : 0, shared_.values.acquire(step_ - 1), values_,
-                         into(shared_.v[shared_.values.stage(step_ - 1)], plan_.v));
-  }
-
   // It has room for one step, so the next waits in L2.
   JITOPS_DEVICE void load_pair_bias(RowsAt queries, int key, bool has_next) {
     Terms& terms = shared_.terms();
@@ -156,8 +149,6 @@ class Producer {
   Shared& shared_;
   Loader loader_;
   uint32_t step_ = 0, tiles_ = 0;
-  RowsAt values_;
-  uint32_t hidden_values_;
 };
 
 }  // namespace attention::forward

@@ -1,4 +1,7 @@
 // The softmax of a thread's two rows, a block of scores at a time.
+//
+// Most blocks are never searched for their highest score. Their weights are worked out from the peak so far,
+// and only if those sum to too much does the peak follow, and are they worked out again.
 #pragma once
 
 #include <jitops/wave.h>
@@ -13,46 +16,50 @@ using RowPair = jitops::Vector<float, 2>;
 
 class OnlineSoftmax {
  public:
-  // What a score of 1 stands for, from the next begin() on.
-  template <bool Varies = false>
-  JITOPS_DEVICE void set_scale(float scale) {
-    scale_ = scale, to_exponent_ = scale * kLog2E;
+  // Starts new rows, in which a score of 1 stands for `unit`.
+  template <bool UnitVaries = false>
+  JITOPS_DEVICE void restart(float unit) {
+    unit_ = unit, to_exponent_ = unit * kLog2E;
     // In a uniform register it makes each exponent's multiply-add cheaper.
-    if (Varies) to_exponent_ = __int_as_float(sm90::uniform(__float_as_int(to_exponent_)));
+    if (UnitVaries) to_exponent_ = __int_as_float(sm90::uniform(__float_as_int(to_exponent_)));
+    peaks_[0] = peaks_[1] = Peak(), sum_ = {0, 0};
+    restless_ = kBothRows, any_restless_ = true;
   }
 
-  // Turns the first scores of new rows into weights.
-  template <int Keys>
-  JITOPS_DEVICE void begin(sm90::Fragment<Keys>& scores) {
-    const RowPair highest = highest_of(scores);
-    JITOPS_UNROLL
-    for (int row = 0; row < 2; ++row) peaks_[row] = Peak(across_row(highest[row], jitops::Max()));
-    adopt_peaks(scores);
-    sum_ = exponentiate(scores);
-  }
-
-  // Turns further scores into weights. If it returns true, the earlier weights' sums need `correction`.
-  template <int Keys>
-  JITOPS_DEVICE bool extend(sm90::Fragment<Keys>& scores, RowPair& correction) {
-    const RowPair highest = highest_of(scores);
-    const bool moved = __any_sync(~0u, fmaxf(highest[0] - limit_[0], highest[1] - limit_[1]) > 0);
-    if (moved) {
+  // Calls keep(weights), of which the last call counts, and before it correct(factors) for the sums of any
+  // earlier weights that need that. What other rows hold does not change a row's bits.
+  template <int Keys, class Correct, class Keep>
+  JITOPS_DEVICE void weigh(sm90::Fragment<Keys>& scores, Correct correct, Keep keep) {
+    uint32_t following = restless_;
+    RowPair sums;
+    JITOPS_NO_UNROLL
+    for (bool is_retry = false;; is_retry = true) {
+      if (any_restless_) correct(follow(scores, following));
+      sm90::Fragment<Keys> weights;
+      sums = exponentiate(scores, weights);
+      keep(weights);
+      if (!__any_sync(~0u, fmaxf(sums[0], sums[1]) > kHighestSum) || is_retry) break;
+      following = 0, any_restless_ = true;
       JITOPS_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        correction[row] = peaks_[row].follow(across_row(highest[row], jitops::Max()), scale_);
-        sum_[row] *= correction[row];
-      }
-      adopt_peaks(scores);
+      for (int row = 0; row < 2; ++row)
+        following |= uint32_t(across_row(sums[row], jitops::Max()) > kHighestSum) << row;
     }
-    sum_ = jitops::Sum()(sum_, exponentiate(scores));
-    return moved;
+    sum_ = jitops::Sum()(sum_, sums);
   }
 
   JITOPS_DEVICE Peak peak(int row) const { return peaks_[row]; }
-  // Of the whole row's weights. All of the warp must ask.
-  JITOPS_DEVICE float sum(int row) const { return across_row(sum_[row], jitops::Sum()); }
+  // All of the warp must ask.
+  JITOPS_DEVICE Mass mass(int row) const {
+    return {peaks_[row].score(), across_row(sum_[row], jitops::Sum())};
+  }
 
  private:
+  static constexpr uint32_t kBothRows = 3;
+  // Of a thread's weights in one row of a block. It keeps each within float16's range.
+  static constexpr float kHighestSum = 1 << 14;
+  // A peak that rises this steeply, as under ALiBi, is expected to go on.
+  static constexpr float kSteep = 1.f / 16;
+
   template <class Combine>
   static JITOPS_DEVICE float across_row(float value, Combine combine) {
     return jitops::wave_reduce(value, combine, 4);
@@ -66,32 +73,49 @@ class OnlineSoftmax {
     return {fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3])};
   }
 
-  // Any row of huge scores moves to its origin.
+  // Raises the peaks of the rows whose bits are set, and moves any of huge scores to its origin.
   template <int Keys>
-  JITOPS_DEVICE void adopt_peaks(sm90::Fragment<Keys>& scores) {
+  JITOPS_DEVICE RowPair follow(sm90::Fragment<Keys>& scores, uint32_t rows) {
+    const RowPair highest = highest_of(scores);
+    RowPair correction, origin;
+    restless_ &= ~rows;
     JITOPS_UNROLL
-    for (int row = 0; row < 2; ++row)
-      offset_[row] = peaks_[row].offset_from_origin(scale_), limit_[row] = peaks_[row].limit(scale_);
-    if (!__any_sync(~0u, fminf(limit_[0], limit_[1]) == -kInfinity)) return;
-    JITOPS_UNROLL
-    for (int i = 0; i < scores.kCount; ++i) scores[i] -= peaks_[scores.half(i)].origin(scale_);
+    for (int row = 0; row < 2; ++row) {
+      const bool follows = rows >> row & 1;
+      const float old = peaks_[row].score(), top = across_row(highest[row], jitops::Max());
+      const Peak peak = peaks_[row] = Peak(follows ? fmaxf(old, top) : old);
+      correction[row] = weight_beside(old, peak.score(), unit_);
+      sum_[row] *= correction[row];
+      offset_[row] = peak.offset_from_origin(unit_), origin[row] = follows ? peak.origin(unit_) : 0;
+      const bool is_steep = correction[row] < kSteep && old > Peak().score();
+      restless_ |= uint32_t(is_huge(peak.offset(unit_)) | is_steep) << row;
+    }
+    any_restless_ = __any_sync(~0u, restless_);
+    if (any_restless_) {
+      JITOPS_UNROLL
+      for (int i = 0; i < scores.kCount; ++i) scores[i] -= origin[scores.half(i)];
+    }
+    return correction;
   }
 
   template <int Keys>
-  JITOPS_DEVICE RowPair exponentiate(sm90::Fragment<Keys>& scores) const {
+  JITOPS_DEVICE RowPair exponentiate(const sm90::Fragment<Keys>& scores,
+                                     sm90::Fragment<Keys>& weights) const {
     RowPair sum{-0.f, -0.f};
     JITOPS_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
-      scores[i] = jitops::approximate_exp2(fmaf(scores[i], to_exponent_, offset_[scores.half(i)]));
-      sum[scores.half(i)] += scores[i];
+      weights[i] = jitops::approximate_exp2(fmaf(scores[i], to_exponent_, offset_[scores.half(i)]));
+      sum[scores.half(i)] += weights[i];
     }
     return sum;
   }
 
-  float scale_, to_exponent_;
+  float unit_, to_exponent_;
   Peak peaks_[2];
-  RowPair offset_, limit_;  // kept, since each step waits for them
-  RowPair sum_;             // of this thread's weights
+  RowPair offset_;
+  RowPair sum_;        // of this thread's weights
+  uint32_t restless_;  // a bit for each row whose peak follows in the next block, whatever that holds
+  bool any_restless_;  // in the warp
 };
 
 }  // namespace attention

@@ -19,9 +19,11 @@ template <class T>
 JITOPS_DEVICE void zero_unused(const Output& gradient, const Place<T>& at, Range used) {
   if (at.block_row >= used.begin && at.block_row + T::kRows <= used.end) return;
   constexpr int kChunks = kHeadQK / kChunkWidth;
+  static_assert(T::kRows * kChunks % T::kThreads == 0);
+  // All threads loop alike. Otherwise NVRTC keeps none of the caller's addresses in uniform registers.
   JITOPS_NO_UNROLL
-  for (int i = threadIdx.x; i < T::kRows * kChunks; i += T::kThreads) {
-    const int row = at.block_row + i / kChunks;
+  for (int first = 0; first < T::kRows * kChunks; first += T::kThreads) {
+    const int i = first + threadIdx.x, row = at.block_row + i / kChunks;
     if (row < used.begin || row >= used.end)
       write_run<true>(gradient, row, i % kChunks * kChunkWidth, Chunk<Element>{});
   }

@@ -71,7 +71,7 @@ JITOPS_DEVICE RowPair weigh_and_sum(const Plan& plan, Shared& shared, uint32_t t
   const int half = lane_index() % 2, row = out.row(half);
   const bool writes = lane_index() % 4 < 2;
   OnlineSoftmax softmax;
-  softmax.set_scale(tile.scoring.unit());
+  softmax.restart(tile.scoring.unit());
   JITOPS_NO_UNROLL
   for (int i = 0, key = tile.piece.keys.begin;; ++i, ++step, key += T::kStep) {
     const bool is_last = i + 1 == steps;
@@ -84,17 +84,19 @@ JITOPS_DEVICE RowPair weigh_and_sum(const Plan& plan, Shared& shared, uint32_t t
     if (is_last) shared.queries.release(tiles);
     if (key < plain.begin || key >= plain.end) score<false>(scores, plan, tile.piece, tile.scoring, 0, key);
     RowPair correction{1, 1};
-    if (!i)
-      softmax.begin(scores);
-    else if (softmax.extend(scores, correction))
-      out.scale_rows(correction);
+    NarrowFragment<Element, T::kStep> weights;
+    softmax.weigh(
+        scores,
+        [&](RowPair factors) {
+          if (i)
+            out.scale_rows(factors), correction = {correction[0] * factors[0], correction[1] * factors[1]};
+        },
+        [&](const Fragment<T::kStep>& wide) { weights = narrow<Element>(wide); });
 
-    auto weights = narrow<Element>(scores);
     put_rows(shared.weights, threadIdx.x / 32 % 4 * kWarpRows, weights);
     if (writes) shared.corrections[row] = half ? correction[1] : correction[0];
     if (is_last) {
-      const Mass upper{softmax.peak(0).score(), softmax.sum(0)},
-          lower{softmax.peak(1).score(), softmax.sum(1)};
+      const Mass upper = softmax.mass(0), lower = softmax.mass(1);
       const float factor = end_row(plan, tile.piece, row, half ? lower : upper, tile.scoring.unit(), writes);
       if (writes) shared.factors[row] = factor;
       __syncwarp();

@@ -11,16 +11,15 @@ using T = Prefill;
 // See forward_consumer.h.
 struct Job : forward::PlainJob {
   static constexpr int kGroups = T::kGroups;
-  static constexpr bool kUnitVaries = true;
+  static constexpr bool kUnitVaries = true, kHoldsQueries = kHeadQK == 128 && !kIsQuantised;
 
   struct Tile : Listed {
     int last_key, blocks;
   };
-  using Closed = jitops::Vector<Mass, 2>;
 
   const Plan& plan;
 
-  JITOPS_DEVICE bool takes_turns() const { return kGroups > 2; }
+  JITOPS_DEVICE bool takes_turns() const { return true; }
   JITOPS_DEVICE void await_loads() const { publish_shared(); }
   JITOPS_DEVICE float unit(const Tile& tile) const { return tile.scoring.unit(); }
   JITOPS_DEVICE Range plain_starts(const Tile& tile, int) const {
@@ -31,15 +30,12 @@ struct Job : forward::PlainJob {
     hopper::score<EXTRAS>(dots, plan, tile.piece, tile.scoring, group * kWarpgroupRows, key);
   }
 
-  JITOPS_DEVICE Closed close(const OnlineSoftmax& softmax, const Tile&) const {
-    return {{{softmax.peak(0).score(), softmax.sum(0)}, {softmax.peak(1).score(), softmax.sum(1)}}};
-  }
-
-  JITOPS_DEVICE void write(Fragment<kHeadV>& out, Closed masses, const Tile& tile, int warp,
+  JITOPS_DEVICE void write(Fragment<kHeadV>& out, const OnlineSoftmax& softmax, const Tile& tile, int warp,
                            forward::Staging& staging) const {
+    const Mass upper = softmax.mass(0), lower = softmax.mass(1);
     // Two of the four lanes that share two rows end one each.
     const int first = warp / 4 * kWarpgroupRows, half = lane_index() % 2;
-    const float factor = end_row(plan, tile.piece, first + out.row(half), half ? masses[1] : masses[0],
+    const float factor = end_row(plan, tile.piece, first + out.row(half), half ? lower : upper,
                                  tile.scoring.unit(), lane_index() % 4 < 2);
     const float other = jitops::shuffle_xor(factor, 1);
     store(out, {half ? other : factor, half ? factor : other}, plan, tile.piece, first, 0, staging);
@@ -56,7 +52,6 @@ class Producer {
   JITOPS_DEVICE void run() {
     const int listed = plan_.list.counts->listed;
     for (int place = blockIdx.x; place < listed; ++tiles_) place = load(plan_.list.pieces[place]);
-    if (step_) load_values();
     if (threadIdx.x == 0) tile().blocks = 0;
     for (auto& queries : shared_.queries) queries.acquire(tiles_).arrive_as_warp();
     await_gathers();
@@ -84,12 +79,12 @@ class Producer {
       if (block + 1 < blocks) spot = finder.spot_of(key + own_row<T::kStep>());
       gather_cached(shared_.k[shared_.keys.stage(step_)], plan_.p, maps_, false, piece.target.key_head,
                     current, [&]() -> Barrier& { return shared_.keys.acquire(step_); });
-      if (step_) load_values();
-      values_ = current, values_head_ = piece.target.key_head;
       JITOPS_NO_UNROLL
       for (int group = 0; !block && group < T::kGroups; ++group)
         gather_queries(shared_.q[group], plan_, piece.target, group * kWarpgroupRows,
                        [&]() -> Barrier& { return shared_.queries[group].acquire(tiles_); });
+      gather_cached(shared_.v[shared_.values.stage(step_)], plan_.p, maps_, true, piece.target.key_head,
+                    current, [&]() -> Barrier& { return shared_.values.acquire(step_); });
     }
 
     constexpr int kBarrier = 1 + T::kGroups;  // the consumers' turns have those below
@@ -108,18 +103,10 @@ class Producer {
     }
   }
 
-  // They are needed one step after their keys.
-  JITOPS_DEVICE void load_values() const {
-    gather_cached(shared_.v[shared_.values.stage(step_ - 1)], plan_.p, maps_, true, values_head_, values_,
-                  [&]() -> Barrier& { return shared_.values.acquire(step_ - 1); });
-  }
-
   const Plan& plan_;
   const Maps& maps_;
   Shared& shared_;
   uint32_t step_ = 0, tiles_ = 0;
-  Spot values_;
-  int values_head_;
 };
 
 extern "C" __global__ void __launch_bounds__(T::kThreads, 1)
