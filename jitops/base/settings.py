@@ -78,8 +78,9 @@ def verbose() -> bool:
     return _switch("JITOPS_VERBOSE")
 
 
-def prefers_nvrtc() -> bool:
-    return _switch("JITOPS_NVRTC")
+def prefers_nvrtc() -> bool | None:
+    """None leaves the choice to jitops."""
+    return _switch("JITOPS_NVRTC") if _text("JITOPS_NVRTC") else None
 
 
 def debug() -> bool:
@@ -112,6 +113,10 @@ def nvcc_host_compiler() -> tuple[str, str] | None:
         if (flags := _text(name)) and (chosen := re.findall(_CCBIN, flags)):
             return name, chosen[-1].strip("'\"")
     return ("NVCC_CCBIN", text) if (text := _text("NVCC_CCBIN")) else None
+
+
+def is_nvcc_configured() -> bool:
+    return any(map(_text, (*_NVCC_FLAGS, "NVCC_CCBIN", "PTXAS_FLAGS", "CUDAFE_FLAGS")))
 
 
 def variable(name: str) -> str:

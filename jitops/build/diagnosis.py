@@ -101,7 +101,7 @@ def explain(workspace: Workspace, raw_log: str, cache: str) -> Error:
     ]
     shown += portability.advice(recipe.backend, log) if shown else []
     if toolchain.nvrtc and _BEYOND_NVRTC.search(log):
-        cure = "Unset JITOPS_NVRTC" if toolchains.has_nvcc() else nvrtc.HOW_TO_GET_NVCC
+        cure = "Set JITOPS_NVRTC=0" if toolchains.has_nvcc() else nvrtc.HOW_TO_GET_NVCC
         shown.append(
             f"This was built without nvcc, so kernels have no C++ library and hosts no CUDA runtime. {cure}."
         )

@@ -63,11 +63,16 @@ def _toolchain_of_a_call(recipe: Recipe) -> Toolchain | None:
         return None
 
 
-def required_toolchain(backend: str) -> Toolchain | None:
-    """The same for an entry whose recipe is unknown. `backend` is toolchains.NVRTC if that built it."""
-    if backend == toolchains.NVRTC and not toolchains.is_nvrtc_first():
-        backend = "cuda"
-    return None if settings.no_build() else toolchains.find_or_none(backend)
+def required_toolchain(backend: str, is_by_nvrtc: bool, suits_nvrtc: bool) -> Toolchain | None:
+    """The same for an entry whose recipe is unknown, and so may need the nvcc that built it."""
+    if settings.no_build():
+        return None
+    if not (is_by_nvrtc or (suits_nvrtc and toolchains.has_nvcc())):
+        return toolchains.find_or_none(backend)
+    try:
+        return toolchains.preferred(backend, suits_nvrtc)
+    except ToolchainError:
+        return None
 
 
 def in_cache(cache: str, inputs: Inputs, toolchain: Toolchain | None) -> Iterator[Entry]:

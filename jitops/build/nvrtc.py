@@ -38,6 +38,13 @@ class Install(NamedTuple):
         places = (f"{top}/include", f"{os.path.dirname(top)}/cuda_runtime/include")
         return [place for place in places if os.path.exists(f"{place}/cuda.h")][:1]
 
+    @property
+    def replaces_nvcc(self) -> bool:
+        """Not without headers, nor if its libraries would need another driver than the chosen toolkit's."""
+        home = settings.cuda_home()
+        is_alike = not home or glob.glob(f"{glob.escape(home)}/lib*/libcudart.so.{self.version[0]}")
+        return bool(is_alike and self.include_directories)
+
 
 def find() -> Install:
     """torch's own, if there is one, since the driver must run that version anyway."""

@@ -41,6 +41,11 @@ class Source(NamedTuple):
         return os.path.join(self.directory or "", self.name)
 
 
+def suits_nvrtc(arch: str, source_folder: str) -> bool:
+    """Whether NVRTC's kernels are known to be as fast as nvcc's. A user's may also need what it lacks."""
+    return arch == "sm_90" and source_folder.startswith(f"{paths.CSRC}/ops/")
+
+
 class Recipe(NamedTuple):
     module: str
     variant: Variant
@@ -62,6 +67,10 @@ class Recipe(NamedTuple):
     @property
     def has_shipped_sources(self) -> bool:
         return self.sources[0].path.startswith(f"{paths.CSRC}/ops/")
+
+    @property
+    def suits_nvrtc(self) -> bool:
+        return suits_nvrtc(self.arch, self.sources[0].directory or "")
 
     @property
     def bundle(self) -> str | None:

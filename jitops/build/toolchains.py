@@ -99,23 +99,32 @@ def _lack_of_nvcc() -> str:
     return ""
 
 
-def is_nvrtc_first() -> bool:
-    return not has_nvcc() or settings.prefers_nvrtc()
+def is_nvrtc_required() -> bool:
+    return bool(settings.prefers_nvrtc()) or not has_nvcc()
 
 
-def preferred(backend: str) -> Toolchain:
-    """As find(), but for CUDA it is NVRTC where that is asked for or there is no nvcc."""
-    if backend != "cuda" or not is_nvrtc_first():
+def _is_nvrtc_tried(suits_nvrtc: bool) -> bool:
+    """It builds faster, so it comes first where it suits, unless nvcc has been given settings of its own."""
+    is_open = settings.prefers_nvrtc() is None and not settings.is_nvcc_configured()
+    return (suits_nvrtc and is_open) or is_nvrtc_required()
+
+
+def preferred(backend: str, suits_nvrtc: bool = False) -> Toolchain:
+    """As find(), but for CUDA it is NVRTC where that suits, is asked for, or there is no nvcc."""
+    if backend != "cuda" or not _is_nvrtc_tried(suits_nvrtc):
         return find(backend)
     try:
-        return find(NVRTC)
+        found = find(NVRTC)
+        return found if is_nvrtc_required() or (found.nvrtc and found.nvrtc.replaces_nvcc) else find(backend)
     except ToolchainError as error:
+        if not is_nvrtc_required():
+            return find(backend)
         raise ToolchainError(f"{_lack_of_nvcc() or 'JITOPS_NVRTC is set'}, and {error}") from None
 
 
 def for_recipe(recipe: Recipe) -> Toolchain:
     """The one that builds it here. Raises ToolchainError."""
-    if not (toolchain := preferred(recipe.backend)).nvrtc:
+    if not (toolchain := preferred(recipe.backend, recipe.suits_nvrtc)).nvrtc:
         return toolchain
     from jitops.build import nvrtc
 
@@ -145,11 +154,12 @@ def _with_nvrtc() -> Toolchain:
     return host._replace(backend="cuda", identity=identity, nvrtc=install)
 
 
-def ask_early(backend: str) -> None:
+def ask_early(recipe: Recipe) -> None:
     """Lets the compilers answer while the caller does other work, before a process's first find()."""
     if not (_known or _asked_early):
         with contextlib.suppress(ToolchainError):
-            choice = _choose("cpu" if backend == "cuda" and is_nvrtc_first() else backend)
+            is_nvrtc = recipe.backend == "cuda" and _is_nvrtc_tried(recipe.suits_nvrtc)
+            choice = _choose("cpu" if is_nvrtc else recipe.backend)
             _asked_early[os.getpid(), choice] = _ask_versions(choice)
 
 

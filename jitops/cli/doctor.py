@@ -39,6 +39,16 @@ def _torch() -> str:
 
 def _toolchain(backend: str) -> str:
     toolchain = toolchains.preferred(backend)
+    found = _checked(toolchain)
+    if (shipped := toolchains.preferred(backend, suits_nvrtc=True)).nvrtc and not toolchain.nvrtc:
+        found += (
+            f". The shipped ops for sm_90 go to {shipped.identity['compiler']}, at {shipped.nvrtc.library}"
+        )
+    return found
+
+
+def _checked(toolchain: toolchains.Toolchain) -> str:
+    backend = toolchain.backend
     runtime = toolchain.identity["runtime_major"]
     has_gpu = backend in map(archs.backend_of, devices.gpu_archs())
     if backend == "hip" and has_gpu:

@@ -12,7 +12,7 @@ from jitops.build import inputs, layout, lookup, toolchains, tuned
 from jitops.build.entry import Entry
 from jitops.build.footprint import Footprint
 from jitops.build.inputs import Files, Inputs
-from jitops.build.recipe import Variant
+from jitops.build.recipe import Variant, suits_nvrtc
 from jitops.build.toolchains import Toolchain
 from jitops.loader.declaration import Declaration
 
@@ -96,8 +96,9 @@ class Freshness:
     def _required_toolchain(self, entry: Entry) -> Toolchain | None:
         if layout.split(entry.directory)[0] in settings.prebuilt_dirs():
             return None
+        arch, first_root = entry.manifest["arch"], entry.manifest["roots"].get("d0", "")
         is_by_nvrtc = toolchains.is_nvrtc(entry.manifest["toolchain"])
-        return self._toolchain(toolchains.NVRTC if is_by_nvrtc else archs.backend_of(entry.manifest["arch"]))
+        return self._toolchain(archs.backend_of(arch), is_by_nvrtc, suits_nvrtc(arch, first_root))
 
     def _footprint_changes(self, entry: Entry, files: Files) -> list[str]:
         if not entry.footprint:

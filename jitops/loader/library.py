@@ -152,7 +152,7 @@ class Library:
             device = devices.of(device_type, index)
             recipe = self._declaration.recipe(self._variant, device.arch)
             if not (recipe.bundle or settings.prebuilt_dirs() or settings.no_build()):
-                toolchains.ask_early(recipe.backend)
+                toolchains.ask_early(recipe)
             from jitops.loader import loading  # whose import takes about as long as their answer
 
             handle, self._paths[device.arch] = loading.load(recipe, device, self._paths.get(device.arch))

@@ -1,5 +1,6 @@
 """JITOPS_DEBUG: line information with the user's real paths, and checked accesses on the cpu archs."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -104,6 +105,26 @@ def test_device_code_names_the_real_files(project, monkeypatch, arch, is_by_nvrt
     image = project.write("image", library[library.index(b"\x7fELF", 1) :])
     table = subprocess.run(["readelf", "--debug-dump=rawline", image], capture_output=True, text=True).stdout
     assert all(path.parent.name in table and path.name in table for path in (header, source)), table
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize(
+    "is_by_nvrtc", ["0", pytest.param("1", marks=pytest.mark.toolchain(toolchains.NVRTC))]
+)
+def test_compute_sanitizer_names_the_line(project, is_by_nvrtc):
+    source = project.write(
+        "my kernels/fill.cu", 'extern "C" __global__ void fill(int* out, int value) {\n  out[-64] = value;\n}'
+    )
+    script = (
+        f"import jitops, torch; kernels = jitops.Module('lines', [{str(DATA / 'fill_host.cpp')!r}], "
+        f"code_objects=[{str(source)!r}]); "
+        "kernels.fill(torch.zeros(64, dtype=torch.int32, device='cuda'), 1, 0)"
+    )
+    variables = {"JITOPS_NVRTC": is_by_nvrtc, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = ["compute-sanitizer", "--target-processes=application-only", sys.executable, "-c", script]
+    report = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert re.search(r"Invalid __global__ write.*\n.* in .*fill\.cu:2\n", report.stdout), report
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import jitops
 from jitops import devices
 from jitops.build import nvcc_options, nvrtc, toolchains
 from jitops.cli import registry
+from jitops.families.gdr.modules import kernels as gdr
 from jitops.pytorch.contest import Contest
 
 from support import DATA, NO_GPU, finish, is_running, wait_until
@@ -220,13 +221,40 @@ def test_nvrtc_ends_with_the_process_that_waits_for_it(project, two_files, tmp_p
 
 
 @needs_nvrtc
+@pytest.mark.toolchain("cuda")
 @pytest.mark.slow
-def test_every_shipped_module_compiles(monkeypatch):
-    monkeypatch.setenv("JITOPS_NVRTC", "1")
+def test_it_comes_first_for_the_shipped_ops_of_hopper(project, monkeypatch):
+    monkeypatch.delenv("JITOPS_NVRTC", raising=False)
+
+    def compiler(arch="sm_90", **variables):
+        with monkeypatch.context() as changed:
+            for name, value in variables.items():
+                changed.setenv(name, value)
+            return toolchains.for_recipe(gdr._declaration.recipe(gdr._declaration.variants[0], arch))
+
+    assert compiler().nvrtc and compiler("sm_80", JITOPS_NVRTC="1").nvrtc
+    assert compiler("sm_80").is_nvcc and compiler(JITOPS_NVRTC="0").is_nvcc
+    assert compiler(NVCC_APPEND_FLAGS="-lineinfo").is_nvcc
+    (other_toolkit := project.root / "cuda").mkdir()
+    (other_toolkit / "bin").symlink_to(Path(toolchains.find("cuda").compiler[0]).resolve().parent)
+    assert compiler(CUDA_HOME=str(other_toolkit)).is_nvcc
+    assert "The shipped ops for sm_90 go to NVRTC" in project.cli("doctor", env=NO_GPU).stdout
+
+    gdr.variant(**gdr.variants[0]).build("sm_90")
+    assert [(entry["toolchain"][:5], entry["current"]) for entry in project.listing()] == [("NVRTC", True)]
+    monkeypatch.setenv("JITOPS_NVRTC", "0")
+    assert [entry["current"] for entry in project.listing()] == [False]
+
+
+@needs_nvrtc
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["NVRTC", pytest.param("nvcc", marks=pytest.mark.toolchain("cuda"))])
+def test_every_shipped_module_compiles(monkeypatch, compiler):
+    monkeypatch.setenv("JITOPS_NVRTC", str(int(compiler == "NVRTC")))
     for module in registry.shipped_modules():
         if module._declaration.supports("sm_90"):
             library = module.variant(**module.variants[0]).build("sm_90")
-            assert toolchains.NVRTC in library.with_name("manifest.json").read_text()
+            assert f'"{compiler} ' in library.with_name("manifest.json").read_text()
 
 
 @needs_nvrtc
