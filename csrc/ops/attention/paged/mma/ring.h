@@ -18,8 +18,10 @@ JITOPS_DEVICE int place_of(unsigned row, unsigned byte) {
 }
 
 // The same for a row and a byte that are further on by constants, where adding those carries no bit.
-JITOPS_DEVICE int further(int place, int rows, int bytes) {
-  return (place ^ (bytes % T::kLine ^ rows % 8 * 16)) + bytes / T::kLine * T::kPanelBytes + rows * T::kLine;
+// NVRTC's addresses have 64 bits, and only a sum of as many becomes an instruction's offset.
+JITOPS_DEVICE int64_t further(uint32_t place, int rows, int bytes) {
+  return int64_t(place ^ (bytes % T::kLine ^ rows % 8 * 16)) +
+         (bytes / T::kLine * T::kPanelBytes + rows * T::kLine);
 }
 
 class Ring {
