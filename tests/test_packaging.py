@@ -15,7 +15,7 @@ import pytest
 
 import jitops
 
-from support import CALL, NO_TOOLS, REPOSITORY, Project
+from support import CALL, NO_GPU, NO_TOOLS, REPOSITORY, Project
 
 PIP = [sys.executable, "-m", "pip", "-q"]
 
@@ -162,8 +162,8 @@ print(merge_kernels.variant(DTYPE="float32").available("cpu"))
         f"from {fresh.site}/jitops_prebuilt/cpu/"
         in fresh.run(code, env={**NO_TOOLS, "JITOPS_VERBOSE": 1}).stderr
     )
-    doctor = fresh.run("import jitops.cli; jitops.cli.main(['doctor'])")
-    assert f"{fresh.site}/jitops_prebuilt: for cpu" in doctor.stdout
+    doctor = fresh.run("import jitops.cli; jitops.cli.main(['doctor'])", env=NO_TOOLS | NO_GPU)
+    assert f"{fresh.site}/jitops_prebuilt: for cpu" in doctor.stdout and "PROBLEM" not in doctor.stdout
     for name in ("ops/kv_cache/merge_params.h", "include/jitops/convert.h"):
         original = (path := fresh.site / "jitops/csrc" / name).read_text()
         path.write_text(f"{original}// edited\n")

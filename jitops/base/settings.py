@@ -24,11 +24,17 @@ def _path(text: str) -> str:
 
 
 def _switch(name: str) -> bool:
+    return bool(_choice(name))
+
+
+def _choice(name: str) -> bool | None:
     value = os.environ.get(name, "")
     word = value.strip().lower()
-    if word not in ("", "1", "true", "on", "yes", "0", "false", "off", "no"):
+    if word in ("1", "true", "on", "yes", "0", "false", "off", "no"):
+        return word in ("1", "true", "on", "yes")
+    if word:
         warnings.warn(f"{name}={value!r} is ignored: use 1, true, on, yes or their opposites", stacklevel=1)
-    return word in ("1", "true", "on", "yes")
+    return None
 
 
 def _command(name: str) -> list[str]:
@@ -80,7 +86,7 @@ def verbose() -> bool:
 
 def prefers_nvrtc() -> bool | None:
     """None leaves the choice to jitops."""
-    return _switch("JITOPS_NVRTC") if _text("JITOPS_NVRTC") else None
+    return _choice("JITOPS_NVRTC")
 
 
 def debug() -> bool:

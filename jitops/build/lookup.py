@@ -31,10 +31,17 @@ def for_build(cache: str, inputs: Inputs, toolchain: Toolchain, *, is_exact: boo
 
 def _in_own_cache(cache: str, inputs: Inputs, toolchain: Toolchain | None) -> Iterator[Entry]:
     yield from in_cache(cache, inputs, toolchain)
-    if toolchain and toolchain.nvrtc and not toolchains.has_nvcc():
-        # A cache that was filled where there is a toolkit serves the nodes that have none.
-        others = in_cache(cache, inputs, None)
-        yield from (found for found in others if not toolchains.is_nvrtc(found.manifest["toolchain"]))
+    if not (toolchain and toolchain.nvrtc):
+        return
+    for found in in_cache(cache, inputs, None):
+        built_by = found.manifest["toolchain"]
+        if not toolchains.has_nvcc():
+            # A cache that was filled where there is a toolkit serves the nodes that have none.
+            if inputs.recipe.suits_nvrtc or not toolchains.is_nvrtc(built_by):
+                yield found
+        elif not toolchains.is_nvrtc_required() and (nvcc := toolchains.find_or_none("cuda")):
+            yield from in_cache(cache, inputs, nvcc)  # nobody asked for NVRTC, so either will do
+            return
 
 
 def all_caches() -> list[str]:
@@ -65,9 +72,9 @@ def _toolchain_of_a_call(recipe: Recipe) -> Toolchain | None:
 
 def required_toolchain(backend: str, is_by_nvrtc: bool, suits_nvrtc: bool) -> Toolchain | None:
     """The same for an entry whose recipe is unknown, and so may need the nvcc that built it."""
-    if settings.no_build():
+    if settings.no_build() or (suits_nvrtc and not toolchains.has_nvcc()):
         return None
-    if not (is_by_nvrtc or (suits_nvrtc and toolchains.has_nvcc())):
+    if not is_by_nvrtc:
         return toolchains.find_or_none(backend)
     try:
         return toolchains.preferred(backend, suits_nvrtc)

@@ -38,12 +38,9 @@ class Install(NamedTuple):
         places = (f"{top}/include", f"{os.path.dirname(top)}/cuda_runtime/include")
         return [place for place in places if os.path.exists(f"{place}/cuda.h")][:1]
 
-    @property
-    def replaces_nvcc(self) -> bool:
-        """Not without headers, nor if its libraries would need another driver than the chosen toolkit's."""
-        home = settings.cuda_home()
-        is_alike = not home or glob.glob(f"{glob.escape(home)}/lib*/libcudart.so.{self.version[0]}")
-        return bool(is_alike and self.include_directories)
+    def replaces(self, major_of_nvcc: int) -> bool:
+        """Only a version that has been timed, and whose libraries need no other driver than nvcc's."""
+        return self.version[0] == major_of_nvcc >= 13 and bool(self.include_directories)
 
 
 def find() -> Install:

@@ -113,12 +113,14 @@ def preferred(backend: str, suits_nvrtc: bool = False) -> Toolchain:
     """As find(), but for CUDA it is NVRTC where that suits, is asked for, or there is no nvcc."""
     if backend != "cuda" or not _is_nvrtc_tried(suits_nvrtc):
         return find(backend)
+    if not is_nvrtc_required():
+        nvcc, other = find(backend), find_or_none(NVRTC)
+        return (
+            other if other and other.nvrtc and other.nvrtc.replaces(nvcc.identity["runtime_major"]) else nvcc
+        )
     try:
-        found = find(NVRTC)
-        return found if is_nvrtc_required() or (found.nvrtc and found.nvrtc.replaces_nvcc) else find(backend)
+        return find(NVRTC)
     except ToolchainError as error:
-        if not is_nvrtc_required():
-            return find(backend)
         raise ToolchainError(f"{_lack_of_nvcc() or 'JITOPS_NVRTC is set'}, and {error}") from None
 
 
@@ -156,10 +158,13 @@ def _with_nvrtc() -> Toolchain:
 
 def ask_early(recipe: Recipe) -> None:
     """Lets the compilers answer while the caller does other work, before a process's first find()."""
-    if not (_known or _asked_early):
-        with contextlib.suppress(ToolchainError):
-            is_nvrtc = recipe.backend == "cuda" and _is_nvrtc_tried(recipe.suits_nvrtc)
-            choice = _choose("cpu" if is_nvrtc else recipe.backend)
+    if _known or _asked_early:
+        return
+    backends = [recipe.backend]
+    if recipe.backend == "cuda" and _is_nvrtc_tried(recipe.suits_nvrtc):
+        backends = ["cpu"] if is_nvrtc_required() else ["cuda", "cpu"]
+    with contextlib.suppress(ToolchainError):
+        for choice in map(_choose, backends):
             _asked_early[os.getpid(), choice] = _ask_versions(choice)
 
 

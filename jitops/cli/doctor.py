@@ -102,14 +102,25 @@ def _prebuilt(cache: str) -> str:
     return _runnable(cache, cache)
 
 
+def _archs_in(folder: str) -> set[str]:
+    return {arch for of_module in bundle.index_of(folder).values() for arch in of_module}
+
+
 def _prebuilt_ops(folder: str) -> str:
-    held = sorted({arch for of_module in bundle.index_of(folder).values() for arch in of_module})
-    return f"{folder}: for {', '.join(held) or 'no arch'}"
+    return f"{folder}: for {', '.join(sorted(_archs_in(folder))) or 'no arch'}"
 
 
-def _checks(needed: set[str]) -> Iterator[tuple[str, bool, Callable[[], str]]]:
+def _must_build(own_archs: set[str]) -> bool:
+    folder = paths.shipped_bundle()
+    try:
+        return not (settings.no_build() or (folder and own_archs <= _archs_in(folder)))
+    except Error:  # which its own check tells
+        return True
+
+
+def _checks(own_archs: set[str]) -> Iterator[tuple[str, bool, Callable[[], str]]]:
     """Each check's name, whether this machine needs it to pass, and the check."""
-    builds = not settings.no_build()
+    builds, needed = _must_build(own_archs), set(map(archs.backend_of, own_archs))
     yield "launcher", True, _launcher
     yield "tracer", builds, _tracer
     yield "torch", False, _torch
@@ -131,7 +142,7 @@ def run(arguments: argparse.Namespace) -> int:
         ["ok", "jitops", f"{version}, on Python {platform.python_version()}"],
         ["ok" if gpus else "absent", "GPUs", seen or "CPU tensors still run; to prebuild, pass --arch"],
     ]
-    for name, needed, check in _checks({archs.backend_of(arch) for arch in gpus} or {"cpu"}):
+    for name, needed, check in _checks(set(gpus) or {"cpu"}):
         try:
             rows.append(["ok", name, check()])
         except _TooOld as error:

@@ -1,6 +1,7 @@
 """Building for CUDA with no toolkit: NVRTC for the code objects, and the C++ compiler for the rest."""
 
 import contextlib
+import os
 import signal
 from pathlib import Path
 
@@ -235,15 +236,33 @@ def test_it_comes_first_for_the_shipped_ops_of_hopper(project, monkeypatch):
     assert compiler().nvrtc and compiler("sm_80", JITOPS_NVRTC="1").nvrtc
     assert compiler("sm_80").is_nvcc and compiler(JITOPS_NVRTC="0").is_nvcc
     assert compiler(NVCC_APPEND_FLAGS="-lineinfo").is_nvcc
-    (other_toolkit := project.root / "cuda").mkdir()
-    (other_toolkit / "bin").symlink_to(Path(toolchains.find("cuda").compiler[0]).resolve().parent)
-    assert compiler(CUDA_HOME=str(other_toolkit)).is_nvcc
+    older = project.write(
+        "bin/nvcc", f'#!/bin/sh\n{toolchains.find("cuda").compiler[0]} "$@" | sed s/13/12/g'
+    )
+    older.chmod(0o755)
+    assert compiler(PATH=f"{older.parent}:{os.environ['PATH']}", CUDA_HOME="").is_nvcc
+    with pytest.warns(UserWarning, match="is ignored"):
+        assert compiler(JITOPS_NVRTC="auto").nvrtc
     assert "The shipped ops for sm_90 go to NVRTC" in project.cli("doctor", env=NO_GPU).stdout
 
-    gdr.variant(**gdr.variants[0]).build("sm_90")
-    assert [(entry["toolchain"][:5], entry["current"]) for entry in project.listing()] == [("NVRTC", True)]
+
+@needs_nvrtc
+@pytest.mark.toolchain("cuda")
+@pytest.mark.slow
+def test_a_shipped_op_takes_either_compilers_entry(project, monkeypatch):
+    first, second = (gdr.variant(**variant) for variant in gdr.variants[:2])
     monkeypatch.setenv("JITOPS_NVRTC", "0")
-    assert [entry["current"] for entry in project.listing()] == [False]
+    by_nvcc = first.build("sm_90")
+    monkeypatch.delenv("JITOPS_NVRTC")
+    by_nvrtc = second.build("sm_90")
+    assert sorted(entry["toolchain"][:4] for entry in project.listing()) == ["NVRT", "nvcc"]
+    other_host = project.write("other/g++", '#!/bin/sh\nexec g++ "$@"')
+    other_host.chmod(0o755)
+    for node in ({}, {"CUDA_HOME": "/nowhere", "CXX": str(other_host)}):
+        for name, value in node.items():
+            monkeypatch.setenv(name, value)
+        assert [first.build("sm_90"), second.build("sm_90")] == [by_nvcc, by_nvrtc]
+        assert [entry["current"] for entry in project.listing()] == [True, True]
 
 
 @needs_nvrtc
