@@ -87,6 +87,15 @@ struct Fragment {
     for (int i = 0; i < kCount; ++i) values[i] *= factors[half(i)];
   }
 
+  // A copy of `Count` columns from `First` on. Both are multiples of 8.
+  template <int First, int Count>
+  JITOPS_DEVICE Fragment<Count> columns() const {
+    Fragment<Count> part;
+    JITOPS_UNROLL
+    for (int i = 0; i < part.kCount; ++i) part[i] = values[First / 2 + i];
+    return part;
+  }
+
   // In one of the thread's rows, replaces all but the columns from `begin` up to `end`.
   JITOPS_DEVICE void keep_columns(int which_half, int begin, int end, float others) {
     // How many of the thread's columns lie before a given one. Bits, since one instruction tests seven.

@@ -4,6 +4,7 @@
 //   kGroups                           how many warpgroups there are, each with 64 of a tile's rows
 //   kValueStages                      how many blocks of values there is room for
 //   kHoldsQueries                     whether they keep their queries in registers, which saves power
+//   kLateKeys                         how many of a block's values are multiplied only after the next keys
 //   takes_turns()                     whether they start their products one after another
 //   Tile                              what the producer tells them, with its `last_key` and `blocks`
 //   await_loads()                     what must follow the wait for a loaded buffer
@@ -25,7 +26,7 @@ namespace attention::forward {
 using namespace sm90;
 
 constexpr int kStages = kHeadQK == 64 ? 3 : 2;
-// A tile is read until the next one's first product starts, while the producer may be two further.
+// A tile is read until the next one's first product is done, while the producer may be two further.
 constexpr int kTileSlots = 4;
 
 using BlockScores = Fragment<kBlockKeys>;
@@ -33,7 +34,7 @@ using Staging = SharedTile<Element, kWarpRows, kPanelColumns>;
 
 // For a Job that neither changes all blocks, nor skips any, nor drops any weights.
 struct PlainJob {
-  static constexpr int kValueStages = kStages;
+  static constexpr int kValueStages = kStages, kLateKeys = 0;
 
   template <class... Unused>
   JITOPS_DEVICE void change(const Unused&...) const {}
@@ -77,7 +78,8 @@ struct SharedFor {
 };
 
 // The blocks of all tiles form one stream. In its turn a warpgroup multiplies the last block's weights by
-// their values, and then its queries by new keys. Their softmax runs during the others' turns.
+// their values, and then its queries by new keys. Their softmax runs during the others' turns. With late
+// keys it starts sooner, beside their product, on the weights whose registers are free by then.
 template <class Job>
 class Consumer {
  public:
@@ -93,24 +95,35 @@ class Consumer {
     for (bool is_first = true;;) {
       BlockScores scores;
       start_scores(scores);
+      if constexpr (kLateKeys) multiply_add(out_, late_weights_, values<kLateKeys>(step_ - 1, kEarlyKeys));
       if (job_.takes_turns()) turns_.pass();
       const auto drawn = job_.draw(tile(tiles_), group_, step_);
-      await_products<1>(out_);
-      if (step_) {
-        shared_.values.release(step_ - 1);
-        if (is_first) close_tile();
+      if constexpr (kLateKeys) {
+        await_products<1>(scores);
+        if (is_first) {
+          await_products(out_);
+          if (step_) close_tile();
+          if (!blocks_left_) return;
+        }
+      } else {
+        await_products<1>(out_);
+        if (step_) {
+          shared_.values.release(step_ - 1);
+          if (is_first) close_tile();
+        }
+        await_products(scores);
+        if (!blocks_left_) return;
       }
-      await_products(scores);
-      if (!blocks_left_) return;
       shared_.keys.release(step_);
       --blocks_left_;
-      // Only now are held queries sure to be read: an arrival can overtake a load that waits behind a
-      // product.
-      if (Job::kHoldsQueries ? is_first : !blocks_left_) shared_.queries[group_].release(tiles_);
+      if (!Job::kHoldsQueries && !blocks_left_) shared_.queries[group_].release(tiles_);
 
       const Arrived arrived = weigh(scores, drawn, is_first);
       if (!arrived.values) shared_.values.await(step_);
       start_output(is_first);
+      if (kLateKeys && step_) shared_.values.release(step_ - 1);
+      // Not right after their load: an arrival can overtake one that waits behind a product.
+      if (Job::kHoldsQueries && is_first) shared_.queries[group_].release(tiles_);
 
       key_ -= kBlockKeys, ++step_;
       is_first = !blocks_left_;
@@ -121,12 +134,18 @@ class Consumer {
 
  private:
   using Tile = typename Job::Tile;
+  static constexpr int kLateKeys = Job::kLateKeys, kEarlyKeys = kBlockKeys - kLateKeys;
   // Which buffers are known to be full.
   struct Arrived {
     bool values, next_keys;
   };
 
   JITOPS_DEVICE const Tile& tile(uint32_t index) const { return shared_.tiles[index % kTileSlots]; }
+
+  template <int Keys>
+  JITOPS_DEVICE auto values(uint32_t step, int first = 0) const {
+    return shared_.v[shared_.values.stage(step)].template view<Keys, kHeadV>(first);
+  }
 
   // After the last there are no blocks left.
   JITOPS_DEVICE void open_tile() {
@@ -148,31 +167,58 @@ class Consumer {
       multiply(scores, shared_.q[group_].template view<kWarpgroupRows, kHeadQK>(), transposed(keys));
   }
 
-  // Makes weights of dot products. The tensor cores wait for this, so it does all that it can meanwhile.
+  // Makes weights of dot products. The tensor cores wait for this, so each instruction in it counts.
   template <class Drawn>
   JITOPS_DEVICE Arrived weigh(BlockScores& scores, const Drawn& drawn, bool is_first) {
     Arrived arrived{};
     job_.change(scores, tile(tiles_), group_, key_, step_);
     if (key_ < plain_.begin || key_ >= plain_.end) {
-      if (uniform(job_.is_hidden(tile(tiles_), group_, key_))) return weights_ = {}, arrived;
+      if (!kLateKeys && uniform(job_.is_hidden(tile(tiles_), group_, key_))) return weights_ = {}, arrived;
       job_.score(scores, tile(tiles_), group_, key_);
     }
-    auto correct = [&](RowPair factors) {
-      if (!is_first) out_.scale_rows(factors);
+    auto keep = [&](auto weights_of, const RowPair& sums, bool is_retry) {
+      auto weights = weights_of(scores.columns<0, kEarlyKeys>());
+      if constexpr (kLateKeys) {
+        weights_ = narrow<Element>(weights);
+        if (!is_retry) await_late_product(sums), arrived.values = true;
+        late_weights_ = narrow<Element>(weights_of(scores.columns<kEarlyKeys, kLateKeys>()));
+      } else {
+        job_.drop(weights, drawn);
+        weights_ = narrow<Element>(weights);
+        if (!is_retry) arrived = {shared_.values.is_full(step_), shared_.keys.is_full(step_ + 1)};
+      }
     };
-    softmax_.weigh(scores, correct, [&](BlockScores& weights) {
-      job_.drop(weights, drawn);
-      weights_ = narrow<Element>(weights);
-      arrived = {shared_.values.is_full(step_), shared_.keys.is_full(step_ + 1)};
+    softmax_.weigh(scores, keep, [&](RowPair factors) {
+      if (!is_first) out_.scale_rows(factors);
     });
     return arrived;
   }
 
+  // ptxas would put the early weights off until after that wait, but for stores of them, which are never
+  // made, and the branch of another wait between the two.
+  JITOPS_DEVICE void await_late_product(RowPair early_sums) {
+    auto need = [&](uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+      asm volatile(
+          "{.reg .pred p; setp.lt.s32 p, %0, 0; @p st.volatile.shared.v4.b32 [%0], {%1, %2, %3, %4};}" ::"r"(
+              blocks_left_),
+          "r"(a), "r"(b), "r"(c), "r"(d)
+          : "memory");
+    };
+    const uint32_t* words = weights_.words;
+    JITOPS_UNROLL
+    for (int i = 0; i < kEarlyKeys / 4; i += 4) need(words[i], words[i + 1], words[i + 2], words[i + 3]);
+    asm volatile("{.reg .pred p; setp.lt.s32 p, %0, 0; @p st.volatile.shared.v2.f32 [%0], {%1, %2};}" ::"r"(
+                     blocks_left_),
+                 "f"(early_sums[0]), "f"(early_sums[1])
+                 : "memory");
+    shared_.values.await(step_);
+    await_products(out_);
+  }
+
   JITOPS_DEVICE void start_output(bool is_first) {
-    const auto values = shared_.v[shared_.values.stage(step_)].template view<kBlockKeys, kHeadV>();
     job_.await_loads();
     if (job_.takes_turns()) turns_.take();
-    multiply(out_, weights_, values, !is_first);
+    multiply(out_, weights_, values<kEarlyKeys>(step_), !is_first);
   }
 
   // The one before the open one, while the latter's first scores are multiplied.
@@ -191,7 +237,8 @@ class Consumer {
   Range plain_;
   OnlineSoftmax softmax_;
   NarrowFragment<Element, kHeadQK> queries_;
-  NarrowFragment<Element, kBlockKeys> weights_;
+  NarrowFragment<Element, kEarlyKeys> weights_;
+  NarrowFragment<Element, kBlockKeys / 2> late_weights_{};
   Fragment<kHeadV> out_;
 };
 

@@ -32,6 +32,9 @@ struct Job {
   // A third gives the producer time to find the next tile.
   static constexpr int kValueStages = kHeadQK <= 128 && !kHasBias ? 3 : kStages;
   static constexpr bool kUnitVaries = false;
+  // Where the softmax takes about as long as the other's products, and the values have a stage to spare.
+  static constexpr int kLateKeys =
+      kGroups == 2 && kHeadQK <= 128 && !kHasSoftCap && !kAddsToScores && !kHasDropout ? kBlockKeys / 2 : 0;
   // Where there are registers for them.
   static constexpr bool kHoldsQueries = kGroups == 2 && kHeadQK <= 128 && !kHasBias && !kHasDropout;
 

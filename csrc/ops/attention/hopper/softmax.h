@@ -26,23 +26,27 @@ class OnlineSoftmax {
     restless_ = kBothRows, any_restless_ = true;
   }
 
-  // Calls keep(weights), of which the last call counts, and before it correct(factors) for the sums of any
-  // earlier weights that need that. What other rows hold does not change a row's bits.
-  template <int Keys, class Correct, class Keep>
-  JITOPS_DEVICE void weigh(sm90::Fragment<Keys>& scores, Correct correct, Keep keep) {
-    uint32_t following = restless_;
-    RowPair sums;
-    JITOPS_NO_UNROLL
-    for (bool is_retry = false;; is_retry = true) {
-      if (any_restless_) correct(follow(scores, following));
-      sm90::Fragment<Keys> weights;
-      sums = exponentiate(scores, weights);
-      keep(weights);
-      if (!__any_sync(~0u, fmaxf(sums[0], sums[1]) > kHighestSum) || is_retry) break;
-      following = 0, any_restless_ = true;
-      JITOPS_UNROLL
-      for (int row = 0; row < 2; ++row)
-        following |= uint32_t(across_row(sums[row], jitops::Max()) > kHighestSum) << row;
+  // Calls keep(weights_of, sums_so_far, is_retry), which must pass all of the scores through
+  // weights_of(fragment), whole or in parts. A warp may retry alone. Then it calls correct(factors) if the
+  // sums of earlier weights need that. What other rows hold does not change a row's bits.
+  template <int Keys, class Keep, class Correct>
+  JITOPS_DEVICE void weigh(sm90::Fragment<Keys>& scores, Keep keep, Correct correct) {
+    RowPair sums{-0.f, -0.f}, correction{1, 1};
+    auto weights_of = [&](const auto& part) { return exponentiate(part, sums); };
+    const bool is_restless = any_restless_;
+    if (is_restless) follow(scores, restless_, correction);
+    keep(weights_of, sums, false);
+    const bool overflows = __any_sync(~0u, fmaxf(sums[0], sums[1]) > kHighestSum);
+    if (__builtin_expect(is_restless | overflows, 0)) {
+      if (overflows) {
+        auto bit = [&](int row) {
+          return uint32_t(across_row(sums[row], jitops::Max()) > kHighestSum) << row;
+        };
+        const uint32_t first_row = bit(0);
+        follow(scores, first_row | bit(1), correction);
+        sums = {-0.f, -0.f}, keep(weights_of, sums, true);
+      }
+      correct(correction);
     }
     sum_ = jitops::Sum()(sum_, sums);
   }
@@ -75,19 +79,19 @@ class OnlineSoftmax {
 
   // Raises the peaks of the rows whose bits are set, and moves any of huge scores to its origin.
   template <int Keys>
-  JITOPS_DEVICE RowPair follow(sm90::Fragment<Keys>& scores, uint32_t rows) {
+  JITOPS_DEVICE void follow(sm90::Fragment<Keys>& scores, uint32_t rows, RowPair& correction) {
     const RowPair highest = highest_of(scores);
-    RowPair correction, origin;
+    RowPair origin;
     restless_ &= ~rows;
     JITOPS_UNROLL
     for (int row = 0; row < 2; ++row) {
       const bool follows = rows >> row & 1;
       const float old = peaks_[row].score(), top = across_row(highest[row], jitops::Max());
       const Peak peak = peaks_[row] = Peak(follows ? fmaxf(old, top) : old);
-      correction[row] = weight_beside(old, peak.score(), unit_);
-      sum_[row] *= correction[row];
+      const float factor = weight_beside(old, peak.score(), unit_);
+      sum_[row] *= factor, correction[row] *= factor;
       offset_[row] = peak.offset_from_origin(unit_), origin[row] = follows ? peak.origin(unit_) : 0;
-      const bool is_steep = correction[row] < kSteep && old > Peak().score();
+      const bool is_steep = factor < kSteep && old > Peak().score();
       restless_ |= uint32_t(is_huge(peak.offset(unit_)) | is_steep) << row;
     }
     any_restless_ = __any_sync(~0u, restless_);
@@ -95,19 +99,17 @@ class OnlineSoftmax {
       JITOPS_UNROLL
       for (int i = 0; i < scores.kCount; ++i) scores[i] -= origin[scores.half(i)];
     }
-    return correction;
   }
 
   template <int Keys>
-  JITOPS_DEVICE RowPair exponentiate(const sm90::Fragment<Keys>& scores,
-                                     sm90::Fragment<Keys>& weights) const {
-    RowPair sum{-0.f, -0.f};
+  JITOPS_DEVICE sm90::Fragment<Keys> exponentiate(const sm90::Fragment<Keys>& scores, RowPair& sum) const {
+    sm90::Fragment<Keys> weights;
     JITOPS_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
       weights[i] = jitops::approximate_exp2(fmaf(scores[i], to_exponent_, offset_[scores.half(i)]));
       sum[scores.half(i)] += weights[i];
     }
-    return sum;
+    return weights;
   }
 
   float unit_, to_exponent_;

@@ -85,13 +85,10 @@ JITOPS_DEVICE RowPair weigh_and_sum(const Plan& plan, Shared& shared, uint32_t t
     if (key < plain.begin || key >= plain.end) score<false>(scores, plan, tile.piece, tile.scoring, 0, key);
     RowPair correction{1, 1};
     NarrowFragment<Element, T::kStep> weights;
-    softmax.weigh(
-        scores,
-        [&](RowPair factors) {
-          if (i)
-            out.scale_rows(factors), correction = {correction[0] * factors[0], correction[1] * factors[1]};
-        },
-        [&](const Fragment<T::kStep>& wide) { weights = narrow<Element>(wide); });
+    auto keep = [&](auto weights_of, auto&&...) { weights = narrow<Element>(weights_of(scores)); };
+    softmax.weigh(scores, keep, [&](RowPair factors) {
+      if (i) out.scale_rows(correction = factors);
+    });
 
     put_rows(shared.weights, threadIdx.x / 32 % 4 * kWarpRows, weights);
     if (writes) shared.corrections[row] = half ? correction[1] : correction[0];
