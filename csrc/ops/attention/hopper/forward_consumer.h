@@ -95,6 +95,7 @@ class Consumer {
     for (bool is_first = true;;) {
       BlockScores scores;
       start_scores(scores);
+      // In the very first step it adds to sums that the next product replaces.
       if constexpr (kLateKeys) multiply_add(out_, late_weights_, values<kLateKeys>(step_ - 1, kEarlyKeys));
       if (job_.takes_turns()) turns_.pass();
       const auto drawn = job_.draw(tile(tiles_), group_, step_);
