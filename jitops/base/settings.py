@@ -7,6 +7,7 @@ import warnings
 from jitops.base.errors import BuildError
 
 _NVCC_FLAGS = ("NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")  # the first has the last word
+_CUDA_FLAGS = (*reversed(_NVCC_FLAGS), "PTXAS_FLAGS", "CUDAFE_FLAGS")
 _CCBIN = r"""(?:^|\s)(?:-ccbin|--compiler-bindir)(?:=|\s+)("[^"]*"|'[^']*'|\S+)"""
 
 
@@ -122,7 +123,7 @@ def nvcc_host_compiler() -> tuple[str, str] | None:
 
 
 def is_nvcc_configured() -> bool:
-    return any(map(_text, (*_NVCC_FLAGS, "NVCC_CCBIN", "PTXAS_FLAGS", "CUDAFE_FLAGS")))
+    return any(map(_text, (*_CUDA_FLAGS, "NVCC_CCBIN")))
 
 
 def variable(name: str) -> str:
@@ -170,7 +171,7 @@ def compiler_variables(backend: str) -> dict[str, str]:
     """The variables, of those set, that change what a backend's compiler makes of a source."""
     names = ["CPATH", "CPLUS_INCLUDE_PATH", "CCC_OVERRIDE_OPTIONS"]
     if backend == "cuda":
-        names += ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "PTXAS_FLAGS", "CUDAFE_FLAGS"]
+        names += _CUDA_FLAGS
     if backend == "hip":
         names += ["HIP_DEVICE_LIB_PATH"]
     return {name: value for name in names if (value := _for_compilers(name))}

@@ -33,15 +33,13 @@ def _in_own_cache(cache: str, inputs: Inputs, toolchain: Toolchain | None) -> It
     yield from in_cache(cache, inputs, toolchain)
     if not (toolchain and toolchain.nvrtc):
         return
-    for found in in_cache(cache, inputs, None):
-        built_by = found.manifest["toolchain"]
-        if not toolchains.has_nvcc():
-            # A cache that was filled where there is a toolkit serves the nodes that have none.
-            if inputs.recipe.suits_nvrtc or not toolchains.is_nvrtc(built_by):
+    if not toolchains.has_nvcc():
+        # A cache that was filled where there is a toolkit serves the nodes that have none.
+        for found in in_cache(cache, inputs, None):
+            if inputs.recipe.suits_nvrtc or not toolchains.is_nvrtc(found.manifest["toolchain"]):
                 yield found
-        elif not toolchains.is_nvrtc_required() and (nvcc := toolchains.find_or_none("cuda")):
-            yield from in_cache(cache, inputs, nvcc)  # nobody asked for NVRTC, so either will do
-            return
+    elif not toolchains.is_nvrtc_required() and (nvcc := toolchains.find_or_none("cuda")):
+        yield from in_cache(cache, inputs, nvcc)  # nobody asked for NVRTC, so either will do
 
 
 def all_caches() -> list[str]:

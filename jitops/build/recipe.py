@@ -41,9 +41,13 @@ class Source(NamedTuple):
         return os.path.join(self.directory or "", self.name)
 
 
+def _is_shipped(path: str) -> bool:
+    return path.startswith(f"{paths.CSRC}/ops/")
+
+
 def suits_nvrtc(arch: str, source_folder: str) -> bool:
     """Whether NVRTC's kernels are known to be as fast as nvcc's. A user's may also need what it lacks."""
-    return arch == "sm_90" and source_folder.startswith(f"{paths.CSRC}/ops/")
+    return arch == "sm_90" and _is_shipped(source_folder)
 
 
 class Recipe(NamedTuple):
@@ -66,7 +70,7 @@ class Recipe(NamedTuple):
 
     @property
     def has_shipped_sources(self) -> bool:
-        return self.sources[0].path.startswith(f"{paths.CSRC}/ops/")
+        return _is_shipped(self.sources[0].path)
 
     @property
     def suits_nvrtc(self) -> bool:

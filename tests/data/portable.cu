@@ -29,6 +29,8 @@ __global__ void reduce_kernel(int* sums, int* maxima, int* rotated, const int* i
   sums[i] = block_reduce(in[i], Sum());
   __syncthreads();
   maxima[i] = block_reduce(in[i], Max());
+  __syncthreads();
+  if (block_reduce(in[i], Max(), -1000) != maxima[i]) maxima[i] = 0;
   if (block_reduce(float(in[i]), Max()) != maxima[i]) maxima[i] = 0;  // floats have an identity of their own
   rotated[i] = shuffle(in[i], (lane() + 1) % kWaveSize);
 }

@@ -66,6 +66,8 @@ inline CacheView view_cache(Named cache, Layout layout, Storage storage) {
   JITOPS_CHECK(blocks <= UINT32_MAX && page_size <= UINT32_MAX && uint64_t(blocks) * page_size <= UINT32_MAX,
                cache.name, " may hold fewer than 2^32 tokens, but has shape ", cache->shape());
   const bool features_come_last = layout == Layout::kTokenMajor || layout == Layout::kFeatureRuns;
+  const rows::Access access = features_come_last ? access_to(cache.tensor, storage) : rows::kStrided;
+  const bool may_join = layout == Layout::kTokenMajor && access != rows::kVectors;
   void* data = cache->numel() ? const_cast<void*>(cache->raw_data()) : nullptr;
   return {cache,
           {data, cache->stride(0), cache->stride(head_dim), row, feature, {}, storage},
@@ -73,8 +75,8 @@ inline CacheView view_cache(Named cache, Layout layout, Storage storage) {
           page_size,
           cache->size(head_dim),
           cache->size(feature_dim) << feature.shift,
-          features_come_last ? access_to(cache.tensor, storage) : rows::kStrided,
-          layout == Layout::kTokenMajor ? access_to_all_heads(cache.tensor, storage) : rows::kStrided};
+          access,
+          may_join ? access_to_all_heads(cache.tensor, storage) : rows::kStrided};
 }
 
 inline CacheView view_cache(Named cache, Layout layout = Layout::kTokenMajor) {

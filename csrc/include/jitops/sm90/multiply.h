@@ -80,12 +80,6 @@ JITOPS_DEVICE void multiply_add(Sums& sums, Left&& left, Right right) {
   multiply(sums, left, right, true);
 }
 
-// Keeps the arithmetic that gives a fragment from being put off past the next wait.
-template <int Columns>
-JITOPS_DEVICE void compute_now(Fragment<Columns>& fragment) {
-  detail::pin(fragment);
-}
-
 // Waits until at most the last `Running` products are unfinished. Name the sums of those that this finishes.
 template <int Running = 0, class... Sums>
 JITOPS_DEVICE void await_products(Sums&... finished) {

@@ -60,14 +60,14 @@ struct Job {
   JITOPS_DEVICE float unit(const Tile&) const { return plan.changes.unit; }
 
   JITOPS_DEVICE Range plain_starts(const Tile& tile, int group) const {
-    const int query = tile.first_query + group * plan.q.box_rows;
+    const int query = first_query_of(tile, group);
     if (!has_rows(tile, group)) return {};
     return {query + plan.q.box_rows - 1 + tile.band.low,
             min(query + tile.band.high + 1, tile.band.keys) - kBlockKeys + 1};
   }
 
   JITOPS_DEVICE bool is_hidden(const Tile& tile, int group, int key) const {
-    const int query = tile.first_query + group * plan.q.box_rows;
+    const int query = first_query_of(tile, group);
     return !has_rows(tile, group) | (key >= query + plan.q.box_rows + tile.band.high) |
            (key + kBlockKeys <= query + tile.band.low);
   }
@@ -132,12 +132,15 @@ struct Job {
       plan.lse.at(at.row, at.batch, at.head)[offset_of(row, plan.lse)] = half ? lses[1] : lses[0];
   }
 
+  JITOPS_DEVICE int first_query_of(const Tile& tile, int group) const {
+    return tile.first_query + group * plan.q.box_rows;
+  }
   JITOPS_DEVICE bool has_rows(const Tile& tile, int group) const {
     return tile.queries.count > group * plan.q.box_rows;
   }
   // Of one of this thread's two rows.
   JITOPS_DEVICE int query_of(const Tile& tile, int group, int half) const {
-    return tile.first_query + group * plan.q.box_rows + plan.pack.quotient(BlockScores::row(half));
+    return first_query_of(tile, group) + plan.pack.quotient(BlockScores::row(half));
   }
   // These two are of a warpgroup's row.
   JITOPS_DEVICE int head_of(const Tile& tile, int row) const {
