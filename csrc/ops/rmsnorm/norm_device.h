@@ -98,6 +98,11 @@ JITOPS_DEVICE void held(const NormParams& p) {
   HeldRow<Share>(p, Add).write_results(p);
 }
 
+template <int Piece, bool Add>
+JITOPS_DEVICE void held_pieces(const NormParams& p) {
+  held<rows::Pieces<held_in_pieces(Piece, Add), Piece>, Add>(p);
+}
+
 // For rows of any length, which are read twice. Nothing is written before a column's last read, because the
 // residual's output may be its input, and holds the sum only rounded.
 template <int Width>

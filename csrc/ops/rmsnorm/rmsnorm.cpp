@@ -10,11 +10,10 @@ using NormKernel = jitops::Kernel<NormParams>;
 // By whether they add a residual.
 NormKernel held_2[] = {{"forward", "norm_held_2"}, {"forward", "add_norm_held_2"}};
 NormKernel held_4[] = {{"forward", "norm_held_4"}, {"forward", "add_norm_held_4"}};
-NormKernel elements[] = {{"unaligned", "norm_1_unaligned"}, {"unaligned", "add_norm_1_unaligned"}};
-NormKernel pairs[] = {{"unaligned", "norm_2_unaligned"}, {"unaligned", "add_norm_2_unaligned"}};
-NormKernel short_pairs{"unaligned", "norm_short_unaligned"},
-    long_elements{"unaligned", "norm_long_unaligned"};
-NormKernel streamed{"forward", "norm_streamed"}, strided{"unaligned", "norm_strided"};
+NormKernel elements[] = {{"unaligned", "norm_1_unaligned"}, {"unaligned_add", "add_norm_1_unaligned"}};
+NormKernel pairs[] = {{"unaligned", "norm_2_unaligned"}, {"unaligned_add", "add_norm_2_unaligned"}};
+NormKernel short_pairs{"unaligned", "norm_short_unaligned"}, long_elements{"reread", "norm_long_unaligned"};
+NormKernel streamed{"forward", "norm_streamed"}, strided{"reread", "norm_strided"};
 
 struct Plan {
   NormKernel& kernel;

@@ -17,7 +17,7 @@ def _part(source: str, code_objects: list[str], variants: Variants) -> Module:
     )
 
 
-_plain = partial(_part, "rmsnorm.cpp", ["forward.cu", "unaligned.cu"])
+_plain = partial(_part, "rmsnorm.cpp", ["forward.cu", "unaligned.cu", "unaligned_add.cu", "reread.cu"])
 _backward = partial(_part, "gradients.cpp", ["backward.cu"])
 _quantising = partial(_part, "quantised.cpp", ["quantised.cu"])
 _MIXED = [{"DTYPE": rows, "WEIGHT": weight} for rows, weight in permutations(FLOAT_DTYPES, 2)]
