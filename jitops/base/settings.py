@@ -41,10 +41,12 @@ def _choice(name: str) -> bool | None:
 def _command(name: str) -> list[str]:
     if not (text := _text(name)):
         return []
+    if os.path.isfile(text):
+        return [text]
     import shlex  # not above, where it would slow every first call
 
     try:
-        return [text] if os.path.isfile(text) else shlex.split(text)
+        return shlex.split(text)
     except ValueError as error:
         raise ValueError(f"{name}={text!r} is not a command: {error}") from None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from functools import cache
 
 from jitops.base import settings
@@ -52,7 +51,8 @@ def _line_of(path: str) -> str:
 
 
 def _checked(text: str) -> str | None:
-    return text.strip() if re.fullmatch(r"[0-9a-f]{40,64}", text.strip()) else None
+    digits = text.strip()
+    return digits if 40 <= len(digits) <= 64 and set(digits) <= set("0123456789abcdef") else None
 
 
 def record_path(entry_directory: str, commit: str) -> str:

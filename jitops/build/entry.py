@@ -1,10 +1,13 @@
 """A cache entry: a directory with a library and the manifest that vouches for it."""
 
+import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from jitops.build import inputs
 from jitops.build.footprint import Footprint
 from jitops.build.inputs import remove_checksum, with_checksum
 
@@ -37,7 +40,9 @@ class Entry(NamedTuple):
 
     def verify(self) -> "Entry":
         """A library that is cut short would kill the process that maps it."""
-        if hashlib.sha256(_read(self.library)).hexdigest() != self.manifest["library"]["sha256"]:
+        with _required(self.library) as path:
+            digest = inputs.read(path).state
+        if digest != self.manifest["library"]["sha256"]:
             raise DamagedEntry("its library does not match its manifest")
         return self
 
@@ -56,7 +61,8 @@ def write(directory: str, facts: dict[str, Any], library: bytes) -> None:
 def read(directory: str) -> Entry:
     """Raises DamagedEntry or ForeignEntry, or OSError if the entry has gone or cannot be read now."""
     try:
-        manifest = json.loads(_read(os.path.join(directory, MANIFEST)))
+        with _required(os.path.join(directory, MANIFEST)) as path, open(path, "rb") as stream:
+            manifest = json.load(stream)
     except ValueError:
         manifest = None
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
@@ -68,10 +74,10 @@ def read(directory: str) -> Entry:
     return Entry(directory, manifest)
 
 
-def _read(path: str) -> bytes:
+@contextlib.contextmanager
+def _required(path: str) -> Iterator[str]:
     try:
-        with open(path, "rb") as stream:
-            return stream.read()
+        yield path
     except FileNotFoundError:
         if os.path.isdir(os.path.dirname(path)):
             raise DamagedEntry(f"{os.path.basename(path)} is missing") from None

@@ -20,7 +20,7 @@ DEBUG_FLAGS = "flags of JITOPS_DEBUG"  # only the description of such a build ha
 PROCESSOR = "the processor"  # a label that names no file, for what -march=native reads
 # In an #include, or in an option of nvcc, which splits at commas and runs a shell.
 _UNSPELLABLE = frozenset("""$`\\"';&|<>(){}*?~!#[],""")
-_CHUNK = 1 << 20
+_CHUNK = 1 << 16  # a larger one would be fresh pages each time
 
 Stamp = tuple[int, ...]  # differs after any write, even one that is undone and hides its mtime
 

@@ -1,7 +1,6 @@
 """What a Module was told, checked and made plain. Nothing here touches a file."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -24,12 +23,15 @@ StrPath: TypeAlias = str | os.PathLike[str]
 PerArch: TypeAlias = Sequence[Item] | Mapping[str, Sequence[Item]]
 Variants: TypeAlias = Mapping[str, Iterable[object] | type[int]] | Sequence[Mapping[str, object]]
 
-_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
+
+def _is_identifier(name: str) -> bool:
+    return isinstance(name, str) and name.isascii() and name.isidentifier() and len(name) <= 200
 
 
 def check_module_name(name: str) -> str:
     # A name becomes part of a path in the cache.
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII) or ".." in name:
+    is_plain = isinstance(name, str) and name.isascii() and all(c.isalnum() or c in "_.-" for c in name)
+    if not is_plain or not 0 < len(name) <= 100 or name[0] in ".-" or ".." in name:
         raise ValueError(
             f"{name!r} is not a module name: use up to 100 letters, digits, '_', '-' and single dots"
         )
@@ -88,7 +90,7 @@ def _per_arch(what: str, given: PerArch[Any], convert: Callable[[Any], Item]) ->
 def _one_line(what: str, text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{what} must be a string, not {text!r}")
-    if re.search(r"[\n\r\0]", text):
+    if any(ending in text for ending in "\n\r\0"):
         raise ValueError(f"{what} {text!r} must be one line of text")
     return text
 
@@ -115,7 +117,7 @@ def _code_object(given: StrPath | tuple[str, StrPath]) -> tuple[str, Source]:
     name, path = given if isinstance(given, tuple) else (None, given)
     source = _source(path, CODE_OBJECT_SUFFIXES)
     name = name or os.path.splitext(source.name)[0]
-    if not _IDENTIFIER.fullmatch(name):
+    if not _is_identifier(name):
         raise ValueError(
             f"a code object's name must be a C identifier, not {name!r}: list it as (name, path)"
         )
@@ -123,7 +125,7 @@ def _code_object(given: StrPath | tuple[str, StrPath]) -> tuple[str, Source]:
 
 
 def _define(name: str, value: object) -> tuple[str, str]:
-    if not _IDENTIFIER.fullmatch(name):
+    if not _is_identifier(name):
         raise ValueError(f"{name!r} is not a macro name")
     if value is int:
         raise TypeError(f"int is not a value: to let {name} be any integer, pass variants={{{name!r}: int}}")
