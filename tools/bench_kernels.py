@@ -59,8 +59,6 @@ def main() -> None:
     print(f"{'In us':52}{'jitops':>8}{'TB/s':>6}{'/ best':>8}  peers", flush=True)
     for group in with_progress(groups):
         for case in GROUPS[group]():
-            if group.startswith("odd_"):  # on such rows its kernels fault, which ends the whole process
-                case.contenders.pop("FlashInfer", None)
             for row in rows_of(case):
                 figures.add({"group": group, **row})
                 print(line_of(row), flush=True)

@@ -48,9 +48,12 @@ def compiled(function: Function) -> Function:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def from_flashinfer(name: str, call: Function) -> dict[str, Function]:
-    """`call` takes FlashInfer's function and then the inputs. Nothing, if it is not installed."""
-    if not util.find_spec("flashinfer"):
+def from_flashinfer(name: str, call: Function, *lengths: int) -> dict[str, Function]:
+    """`call` takes FlashInfer's function and then the inputs. Nothing, if it is not installed.
+
+    Nothing too unless the rows' `lengths` and offsets are whole vectors: its fault would end the process.
+    """
+    if not util.find_spec("flashinfer") or any(length % 8 for length in lengths):
         return {}
     # Imported on its first call, where a failure only leaves it out.
     return {"FlashInfer": lambda *inputs: call(getattr(import_module("flashinfer"), name), *inputs)}

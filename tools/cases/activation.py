@@ -18,7 +18,7 @@ def forward(name: str, rows: int, width: int, placement: Placement = DENSE) -> C
     contenders = {
         "jitops": lambda x: jitops.gated_activation(x, activation=name),
         "torch.compile": compiled(lambda x: FUNCTIONS[name](x[:, :width]) * x[:, width:]),
-        **from_flashinfer(f"{name}_and_mul", lambda function, x: function(x)),
+        **from_flashinfer(f"{name}_and_mul", lambda function, x: function(x), width, *placement),
     }
     return Case(
         f"{name}_and_mul {rows}x{width}{placement}",

@@ -55,7 +55,7 @@ def write(tokens: int, quantised: bool, size: int = SIZE) -> Case:
 
     contenders = {"jitops": ours, "torch.compile": compiled(in_torch)}
     if not quantised:
-        contenders |= from_flashinfer("append_paged_kv_cache", appending)
+        contenders |= from_flashinfer("append_paged_kv_cache", appending, size)
     name = f"cache write {tokens}x{KEY_HEADS}x{size}{' to fp8' * quantised}"
     return Case(
         name,
@@ -121,7 +121,9 @@ def merge(tokens: int, size: int = SIZE) -> Case:
         "torch.compile": compiled(in_torch),
         # Its LSE is [tokens, heads].
         **from_flashinfer(
-            "merge_state", lambda function, a, b, s, t: function(a, s.view(tokens, -1), b, t.view(tokens, -1))
+            "merge_state",
+            lambda function, a, b, s, t: function(a, s.view(tokens, -1), b, t.view(tokens, -1)),
+            size,
         ),
     }
     return Case(

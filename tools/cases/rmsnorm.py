@@ -34,7 +34,7 @@ def norm(rows: int, width: int, placement: Placement = DENSE) -> Case:
     contenders = {
         "jitops": lambda x: jitops.rms_norm(x, weight, EPSILON),
         "jitops, fp32 weight": lambda x: jitops.rms_norm(x, wide_weight, EPSILON),
-        **from_flashinfer("rmsnorm", lambda f, x: f(x, weight, EPSILON)),
+        **from_flashinfer("rmsnorm", lambda f, x: f(x, weight, EPSILON), width, *placement),
         "torch.compile": compiled(lambda x: norm_in_fp32(x.float(), weight).to(x.dtype)),
         "torch": lambda x: F.rms_norm(x, (width,), weight, EPSILON),
     }
@@ -60,7 +60,9 @@ def add_norm(rows: int, width: int, placement: Placement = DENSE) -> Case:
 
     contenders = {
         "jitops": ours,
-        **from_flashinfer("fused_add_rmsnorm", lambda f, x, residual: f(x, residual, weight, EPSILON)),
+        **from_flashinfer(
+            "fused_add_rmsnorm", lambda f, x, residual: f(x, residual, weight, EPSILON), width, *placement
+        ),
         "torch.compile": compiled(traced),
         "torch": lambda x, residual: (h := x + residual, F.rms_norm(h, (width,), weight, EPSILON)),
     }

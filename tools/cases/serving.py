@@ -221,7 +221,15 @@ GROUPS = {
     "decode": over(_decodes(torch.bfloat16), _decode),
     "decode_fp8": over(_decodes(_FP8), _decode),
     "decode_dense": over(
-        [*_DECODES, (32, 4096, 32, 8, 4), (1, 32768, 8, 1, 512), (1, 32768, 32, 8, 2048)], _dense
+        [
+            *_DECODES,
+            (1, 1024, 32, 8),
+            (32, 257, 32, 8),
+            (32, 4096, 32, 8, 4),
+            (1, 32768, 8, 1, 512),
+            (1, 32768, 32, 8, 2048),
+        ],
+        _dense,
     ),
     "prefill": over(
         [
