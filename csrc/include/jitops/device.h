@@ -91,10 +91,17 @@ JITOPS_DEVICE Type* dynamic_shared() {
 }
 
 // For Launch::overlap. Waits until the previous kernel's writes are visible, then lets the next kernel begin
-// its own start-up.
-JITOPS_DEVICE void await_previous_kernel() {
+// its own start-up. Any `addresses` are worked out first, which ptxas would put off until after the wait.
+template <class... Pointees>
+JITOPS_DEVICE void await_previous_kernel([[maybe_unused]] const Pointees*... addresses) {
 #if JITOPS_SM >= 90
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (sizeof...(addresses) > 0) {
+    const uint64_t common_bits = (reinterpret_cast<uint64_t>(addresses) & ...);  // never all
+    asm volatile("{.reg .pred p; setp.ne.s64 p, %0, -1; @p griddepcontrol.wait;}" ::"l"(common_bits)
+                 : "memory");
+  } else {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -5,7 +5,7 @@ template <class Share>
 struct Forward {
   const Tile<Share> tile;
 
-  JITOPS_DEVICE explicit Forward(const ForwardParams& p) : tile(p.inputs) {}
+  JITOPS_DEVICE explicit Forward(const ForwardParams& p) : tile(p.inputs, p.out) {}
 
   template <int Kind>
   JITOPS_DEVICE void finish(const ForwardParams& p) const {

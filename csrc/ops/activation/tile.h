@@ -14,10 +14,17 @@ struct Tile {
   Share share;
   Held gate, up;
 
-  JITOPS_DEVICE explicit Tile(const Inputs& inputs)
+  // It will also read or write the views `others`.
+  template <class... Views>
+  JITOPS_DEVICE explicit Tile(const Inputs& inputs, const Views&... others)
       : row(inputs.extent, blockIdx.x / inputs.tiles), share(row, blockIdx.x % inputs.tiles) {
-    jitops::await_previous_kernel();
+    jitops::await_previous_kernel(first_in(inputs.gate), first_in(inputs.up), first_in(others)...);
     gate = read(inputs.gate), up = read(inputs.up);
+  }
+
+  template <class Type>
+  JITOPS_DEVICE const Type* first_in(const rows::View<Type>& view) const {
+    return row.of<Share::kPiece>(view).at(share.column[0]);
   }
 
   JITOPS_DEVICE auto read(const rows::View<const Element>& view) const {
