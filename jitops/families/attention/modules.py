@@ -67,7 +67,9 @@ _SQUARE_SIZES = [sizes for sizes in HEAD_SIZES if sizes[0] == sizes[1]]
 _BETWEEN = (96, 96)  # for the forward
 _HOPPER_FORWARD, _HOPPER_BACKWARD = ["forward.cu", "forward_merge.cu"], ["backward.cu", "backward_rows.cu"]
 
-hopper_forward = _module("hopper", "forward", _HOPPER_FORWARD, sorted([*HEAD_SIZES, _BETWEEN]))
+hopper_forward = _module(
+    "hopper", "forward", [*_HOPPER_FORWARD, "few_rows.cu"], sorted([*HEAD_SIZES, _BETWEEN])
+)
 hopper_backward = _module("hopper", "backward", _HOPPER_BACKWARD)
 hopper_changed_forward = _module(
     "hopper", "forward", [*_HOPPER_FORWARD, "bias.cu"], sorted([*_SQUARE_SIZES, _BETWEEN]), _CHANGES

@@ -50,6 +50,10 @@ HOPPERS_WORK = {
     "'forward', very_many, right=0": "4 attention_reset attention_forward",
     # Fifty parts of each row, with their sums and masses.
     "'forward', x, rows(1, 12800, 2, 64)": f"{50 * 9 * 2 * (64 + 2) * 4} attention_forward attention_merge",
+    "'forward', x[:, :8]": "attention_few_rows",
+    "'forward', very_many[:, :1], rows(1, 12800, 401, 64), right=0": "attention_few_rows",
+    "'forward', x[:, :1], rows(1, 12800, 2, 64)": f"{200 * (64 + 2) * 4} attention_few_rows attention_merge",
+    "'forward', x[:, :5], x[:, :, :1]": "attention_forward",
     "'forward', many, key_offsets=offsets": "4 attention_reset attention_forward",
     f"'forward', x[0], {PACKED}": "attention_forward",
     f"'forward', many[0], {PACKED}": "4 fill_padding attention_forward",

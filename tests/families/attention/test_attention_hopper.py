@@ -133,13 +133,45 @@ def test_rows_whose_weights_outgrow_their_peak(device, kind, dtype, lift):
     problem.verify({"out": out, "lse": lse})
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("sizes", SIZES[:3], ids=str)
+def test_key_heads_of_a_few_rows(device, kind, sizes, dtype):
+    draw = random.Random(sizes[0])
+    for _ in range(30):
+        pick = draw.choice
+        queries, heads = pick([(1, (3, 3)), (1, (14, 2)), (1, (8, 1)), (2, (6, 2)), (8, (2, 2)), (3, (3, 1))])
+        options = {
+            "causal": pick([False, True]),
+            "window_size": pick([(-1, -1), (-1, -1), (0, 0), (37, 2), (1500, 0)]),
+            "num_splits": pick([0, 0, 0, 2]),
+        }
+        keys = pick([1, 5, 16, 17, 130, 700, 6000])
+        lengths = [(queries, keys)] * pick([1, 3] if keys > 200 else [1, 40, 150])
+        narrower = tuple(size - pick([0, 0, 8, 24]) for size in sizes)
+        layout = pick(["dense", "gaps", "bhsd"])
+        case = Case(lengths, "batch", heads, narrower, dtype, layout, options, spread=pick([1, 1, 12]))
+        case.sinks = pick([None, torch.randn(heads[0]) + 3])
+        print(case)
+        check_forward(case, device, kind)
+
+
+@pytest.mark.parametrize("queries", [1, 2, 3])
+def test_unsplit_decodes_do_not_depend_on_the_batch(device, kind, queries):
+    problem = Problem(Case([(queries, 900)] * 100, heads=(16, 4)), device)
+    with running_on(kind):
+        whole = jitops.flash_attn_func(problem.q, problem.k, problem.v, num_splits=1)
+        alone = jitops.flash_attn_func(problem.q[:1], problem.k[:1], problem.v[:1], num_splits=1)
+    assert torch.equal(whole[:1], alone)
+
+
 @pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (256, 256)], ids=str)
 @pytest.mark.parametrize("keys", [64, 200])
-def test_short_tiles_that_follow_each_other_closely(device, kind, sizes, keys):
+@pytest.mark.parametrize(("batch", "queries"), [(2000, 1), (2000, 5), (200, 1000)])
+def test_short_tiles_that_follow_each_other_closely(device, kind, sizes, keys, batch, queries):
     """The producer is then always waiting to overwrite a buffer."""
-    problem = Problem(Case([(1000, keys)], heads=(16, 2), sizes=sizes), device)
+    problem = Problem(Case([(queries, keys)], heads=(16, 2), sizes=sizes), device)
     with running_on(kind):
-        out = jitops.flash_attn_func(*(x.repeat(200, 1, 1, 1) for x in (problem.q, problem.k, problem.v)))
+        out = jitops.flash_attn_func(*(x.repeat(batch, 1, 1, 1) for x in (problem.q, problem.k, problem.v)))
     problem.verify({"out": out[:1]})
     assert (out == out[:1]).all()
 

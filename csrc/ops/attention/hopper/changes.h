@@ -21,6 +21,7 @@ namespace attention {
 inline constexpr bool kHasSoftCap = SOFT_CAP, kHasBias = BIAS, kHasAlibi = ALIBI, kHasDropout = DROPOUT;
 // If not, the last factor of a score costs nothing in its exponent's multiply-add.
 inline constexpr bool kAddsToScores = kHasBias || kHasAlibi;
+inline constexpr bool kHasChanges = kHasSoftCap || kAddsToScores || kHasDropout;
 
 inline constexpr int kBiasRows = 64, kSurveyKeys = 128;
 

@@ -35,14 +35,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   jitops::await_previous_kernel();
   const int warp = warp_index();
   if (warp < 4) {
-    shrink_registers<kGroups == 3 ? 32 : 40>();
+    shrink_registers<kIsNarrow ? 32 : 40>();
     if (warp == 0)
       Producer(plan, shared).run();
     else if (plan.problem.queries.offsets && !plan.schedule.taken)
       fill_padding(plan, warp - 1);
   } else {
-    grow_registers<kGroups == 3 ? 160 : 232>();
-    if (warp < 4 + 4 * plan.groups) Consumer<Job>({plan, shared.terms()}, shared, warp - 4).run();
+    grow_registers<kIsNarrow ? 160 : 232>();
+    Consumer<Job>({plan, shared.terms()}, shared, warp - 4).run();
   }
 }
 

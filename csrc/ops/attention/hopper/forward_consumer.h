@@ -54,12 +54,13 @@ using HeadTile = SharedTile<Element, Rows, (Head + kPanelColumns - 1) / kPanelCo
 
 template <class Job>
 struct SharedFor {
-  static constexpr int kWarps = 4 * Job::kGroups;
+  struct OfGroup {
+    HeadTile<kWarpgroupRows, kHeadQK> q;
+    Staging out[4];
+  };
 
-  HeadTile<kWarpgroupRows, kHeadQK> q[Job::kGroups];
   HeadTile<kBlockKeys, kHeadQK> k[kStages];
   HeadTile<kBlockKeys, kHeadV> v[Job::kValueStages];
-  Staging out[kWarps];
   // Each arrives with its queries. Its blocks of keys go from the last down. After the last tile there are 0.
   typename Job::Tile tiles[kTileSlots];
   Pipeline<1> queries[Job::kGroups];
@@ -67,6 +68,7 @@ struct SharedFor {
   Pipeline<Job::kValueStages> values;
   Barrier landed;  // this and the next are the producer's own
   int claimed[2];
+  OfGroup of_group[Job::kGroups];  // last, since a block may have room only for those that work
 
   JITOPS_DEVICE void init(int query_writers, int key_writers, int groups = Job::kGroups) {
     static_assert(sizeof(SharedFor) <= kSharedBytes);
@@ -92,7 +94,7 @@ class Consumer {
     softmax_.restart<Job::kUnitVaries>(job_.unit(tile(0)));
     shared_.keys.await(0);
     if (job_.takes_turns()) turns_.take();
-    for (bool is_first = true;;) {
+    for (int is_first = true;;) {  // a bool costs more instructions
       BlockScores scores;
       start_scores(scores);
       // In the very first step it adds to sums that the next product replaces.
@@ -141,6 +143,7 @@ class Consumer {
     bool values, next_keys;
   };
 
+  JITOPS_DEVICE auto& own() const { return shared_.of_group[group_]; }
   JITOPS_DEVICE const Tile& tile(uint32_t index) const { return shared_.tiles[index % kTileSlots]; }
 
   template <int Keys>
@@ -155,7 +158,7 @@ class Consumer {
     blocks_left_ = uniform(next.blocks), key_ = uniform(next.last_key);
     const Range plain = job_.plain_starts(next, group_);
     plain_ = {uniform(plain.begin), uniform(plain.end)};
-    if constexpr (Job::kHoldsQueries) get_rows(queries_, shared_.q[group_], warp_ % 4 * kWarpRows);
+    if constexpr (Job::kHoldsQueries) get_rows(queries_, own().q, warp_ % 4 * kWarpRows);
   }
 
   // After the last tile it multiplies what is left in the buffers, for nothing.
@@ -165,7 +168,7 @@ class Consumer {
     if constexpr (Job::kHoldsQueries)
       multiply(scores, queries_, transposed(keys));
     else
-      multiply(scores, shared_.q[group_].template view<kWarpgroupRows, kHeadQK>(), transposed(keys));
+      multiply(scores, own().q.template view<kWarpgroupRows, kHeadQK>(), transposed(keys));
   }
 
   // Makes weights of dot products. The tensor cores wait for this, so each instruction in it counts.
@@ -177,16 +180,16 @@ class Consumer {
       if (!kLateKeys && uniform(job_.is_hidden(tile(tiles_), group_, key_))) return weights_ = {}, arrived;
       job_.score(scores, tile(tiles_), group_, key_);
     }
-    auto keep = [&](auto weights_of, const RowPair& sums, bool is_retry) {
+    auto keep = [&](auto weights_of, const RowPair& sums) {
       auto weights = weights_of(scores.columns<0, kEarlyKeys>());
       if constexpr (kLateKeys) {
         weights_ = narrow<Element>(weights);
-        if (!is_retry) await_late_product(sums), arrived.values = true;
+        await_late_product(sums), arrived.values = true;
         late_weights_ = narrow<Element>(weights_of(scores.columns<kEarlyKeys, kLateKeys>()));
       } else {
         job_.drop(weights, drawn);
         weights_ = narrow<Element>(weights);
-        if (!is_retry) arrived = {shared_.values.is_full(step_), shared_.keys.is_full(step_ + 1)};
+        arrived = {shared_.values.is_full(step_), shared_.keys.is_full(step_ + 1)};
       }
     };
     softmax_.weigh(scores, keep, [&](RowPair factors) {
@@ -224,7 +227,7 @@ class Consumer {
 
   // The one before the open one, while the latter's first scores are multiplied.
   JITOPS_DEVICE void close_tile() {
-    job_.write(out_, softmax_, tile(tiles_ - 1), warp_, shared_.out[warp_]);
+    job_.write(out_, softmax_, tile(tiles_ - 1), warp_, own().out[warp_ % 4]);
     __syncwarp();  // or the compiler takes the whole loop for divergent
     softmax_.restart<Job::kUnitVaries>(job_.unit(tile(tiles_)));
   }

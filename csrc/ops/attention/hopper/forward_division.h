@@ -39,7 +39,7 @@ class Division {
  private:
   static constexpr int kFewRounds = 4, kMostParts = 256;
   // In microseconds on an H100. The last is for the sums of as many parts as fill each block's tile.
-  static constexpr float kStep = 1.55f, kStepAlone = kGroups == 3 ? 0.8f : 1.0f;
+  static constexpr float kStep = 1.55f, kStepAlone = kIsNarrow ? 0.8f : 1.0f;
   static constexpr float kTile = 0.75f, kMerge = 1.7f, kFullParts = 3.5f;
 
   Division(const ForwardParams& p, int working) : groups(working), p_(p), blocks_(jitops::multiprocessors()) {

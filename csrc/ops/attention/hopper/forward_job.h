@@ -33,8 +33,7 @@ struct Job {
   static constexpr int kValueStages = kHeadQK <= 128 && !kHasBias ? 3 : kStages;
   static constexpr bool kUnitVaries = false;
   // Where the softmax takes about as long as the other's products, and the values have a stage to spare.
-  static constexpr int kLateKeys =
-      kGroups == 2 && kHeadQK <= 128 && !kHasSoftCap && !kAddsToScores && !kHasDropout ? kBlockKeys / 2 : 0;
+  static constexpr int kLateKeys = kGroups == 2 && kHeadQK <= 128 && !kHasChanges ? kBlockKeys / 2 : 0;
   // Where there are registers for them.
   static constexpr bool kHoldsQueries = kGroups == 2 && kHeadQK <= 128 && !kHasBias && !kHasDropout;
 
@@ -52,10 +51,11 @@ struct Job {
 
   const Plan& plan;
   Terms& terms;
+  int groups = uniform(plan.groups);  // or ptxas would read it again ahead of each product
 
   // Two would mostly keep half a step apart by themselves. But once a late load has released both together
   // they stay together, and take up to half as long again.
-  JITOPS_DEVICE bool takes_turns() const { return plan.groups > 1; }
+  JITOPS_DEVICE bool takes_turns() const { return groups > 1; }
   JITOPS_DEVICE void await_loads() const {}
   JITOPS_DEVICE float unit(const Tile&) const { return plan.changes.unit; }
 
@@ -174,10 +174,10 @@ struct Job {
       const uint32_t query = at.batch * p.queries.rows + at.row + plan.pack.quotient(row);
       const uint32_t index = part * plan.parts.rows + query * p.heads + at.head + plan.pack.remainder(row);
       if (lane_index() % 4 == 0) plan.parts.masses[index] = masses[half];
-      float* sums = plan.parts.sums + uint64_t(index) * kHeadV;
+      float* sums = plan.parts.sums + uint64_t(index) * kHeadV + out.column(0);
       JITOPS_UNROLL
       for (int i = 2 * half; i < out.kCount; i += 4)
-        *reinterpret_cast<float2*>(sums + out.column(i)) = {out[i], out[i + 1]};
+        *reinterpret_cast<float2*>(sums + i / 4 * 8) = {out[i], out[i + 1]};
     }
   }
 };
@@ -186,6 +186,7 @@ struct Shared : SharedFor<Job> {
   JITOPS_DEVICE Terms& terms() {
     constexpr int kUsed = kHasBias ? sizeof(Terms) : kHasDropout ? sizeof(Terms::of_keys) : 0;
     static_assert(sizeof(Shared) + kUsed <= kSharedBytes);
+    static_assert(!kIsNarrow || sizeof(Shared) - (kGroups - 1) * sizeof(OfGroup) <= kHalfSharedBytes);
     return *reinterpret_cast<Terms*>(this + 1);
   }
 };

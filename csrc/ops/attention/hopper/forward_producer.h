@@ -77,7 +77,7 @@ class Producer {
       JITOPS_NO_UNROLL
       for (int group = 0; block == blocks.end - 1 && group < plan_.groups; ++group)
         loader_.load(shared_.queries[group].acquire(tiles_), of_group(q, group),
-                     into(shared_.q[group], plan_.q));
+                     into(shared_.of_group[group].q, plan_.q));
       loader_.load_without(hidden, shared_.values.acquire(step_), at,
                            into(shared_.v[shared_.values.stage(step_)], plan_.v));
       if (kHasBias && plan_.changes.by_pair)

@@ -19,9 +19,11 @@ inline Schedule schedule_for(const Problem& p, const Sequences& tiled, int tile_
   return {int(tiles), 2 * jitops::multiprocessors(), nullptr, Divisor::of(tile_rows), Divisor::of(strands)};
 }
 
-inline jitops::Launch persistent(const Schedule& schedule, int threads) {
-  const int blocks = schedule.tiles < jitops::multiprocessors() ? schedule.tiles : jitops::multiprocessors();
-  return {blocks, threads, kSharedBytes, true};
+// If `in_pairs`, each multiprocessor takes two blocks.
+inline jitops::Launch persistent(const Schedule& schedule, int threads, bool in_pairs = false) {
+  const int most = (in_pairs ? 2 : 1) * jitops::multiprocessors();
+  return {schedule.tiles < most ? schedule.tiles : most, threads, in_pairs ? kHalfSharedBytes : kSharedBytes,
+          true};
 }
 
 }  // namespace attention

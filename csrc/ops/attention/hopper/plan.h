@@ -8,8 +8,8 @@
 
 namespace attention {
 
-// All that a block may have. Each kernel fills a multiprocessor anyway.
-inline constexpr int kSharedBytes = 227 * 1024;
+// All that a block may have, alone on its multiprocessor or as one of two.
+inline constexpr int kSharedBytes = 227 * 1024, kHalfSharedBytes = 113 * 1024;
 
 // A strand is the tiles of one sequence and one head, or of what else a kernel takes in place of a head.
 struct Schedule {
@@ -22,9 +22,10 @@ struct Schedule {
 
 namespace forward {
 
-// Of consumers. Narrow heads have more softmax to hide behind each product, and the registers for a third,
-// unless changes to the scores take those.
-inline constexpr int kGroups = kHeadQK == 64 && !kHasSoftCap && !kAddsToScores && !kHasDropout ? 3 : 2;
+// Narrow heads have more softmax to hide behind each product. They also have registers to spare, unless
+// changes to the scores take those.
+inline constexpr bool kIsNarrow = kHeadQK == 64 && !kHasChanges;
+inline constexpr int kGroups = kIsNarrow ? 3 : 2;  // of consumers
 inline constexpr int kThreads = (1 + kGroups) * sm90::kWarpgroupThreads;
 inline constexpr int kBlockKeys = kHeadQK == 256 ? 64 : 128;
 inline constexpr int kMostPacked = 32;
@@ -64,6 +65,23 @@ struct Merge {
 };
 
 }  // namespace forward
+
+namespace few_rows {
+
+// Wider heads do not fit in registers.
+inline constexpr bool kIsCompiled = kHeadQK <= 128 && !kHasChanges;
+inline constexpr int kMostRows = 8, kStep = 16;
+inline constexpr int kResidentWarps = kHeadQK == 64 ? 16 : 12;  // that a multiprocessor has the registers for
+
+// Row r is head r % group of query r / group.
+struct Plan {
+  Problem problem;
+  forward::Merge merge;
+  Divisor group, key_heads;
+  int rows;
+};
+
+}  // namespace few_rows
 
 namespace backward {
 

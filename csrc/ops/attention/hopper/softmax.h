@@ -26,27 +26,27 @@ class OnlineSoftmax {
     restless_ = kBothRows, any_restless_ = true;
   }
 
-  // Calls keep(weights_of, sums_so_far, is_retry), which must pass all of the scores through
-  // weights_of(fragment), whole or in parts. A warp may retry alone. Then it calls correct(factors) if the
-  // sums of earlier weights need that. What other rows hold does not change a row's bits.
+  // Calls keep(weights_of, sums_so_far), which must pass all of the scores through weights_of(fragment),
+  // whole or in parts. A warp alone may call it again. Then it calls correct(factors) if the sums of earlier
+  // weights need that. What other rows hold does not change a row's bits.
   template <int Keys, class Keep, class Correct>
   JITOPS_DEVICE void weigh(sm90::Fragment<Keys>& scores, Keep keep, Correct correct) {
-    RowPair sums{-0.f, -0.f}, correction{1, 1};
-    auto weights_of = [&](const auto& part) { return exponentiate(part, sums); };
-    const bool is_restless = any_restless_;
-    if (is_restless) follow(scores, restless_, correction);
-    keep(weights_of, sums, false);
-    const bool overflows = __any_sync(~0u, fmaxf(sums[0], sums[1]) > kHighestSum);
-    if (__builtin_expect(is_restless | overflows, 0)) {
-      if (overflows) {
-        auto bit = [&](int row) {
-          return uint32_t(across_row(sums[row], jitops::Max()) > kHighestSum) << row;
-        };
-        const uint32_t first_row = bit(0);
-        follow(scores, first_row | bit(1), correction);
-        sums = {-0.f, -0.f}, keep(weights_of, sums, true);
+    RowPair sums, correction{1, 1};
+    uint32_t rows = restless_;
+    // A loop, since a second copy of its body would take a tenth of the time to compile the forward.
+    JITOPS_NO_UNROLL
+    for (int follows = any_restless_;; follows = kInRetry) {
+      if (follows) follow(scores, rows, correction);
+      sums = {-0.f, -0.f};
+      keep([&](const auto& part) { return exponentiate(part, sums); }, sums);
+      const bool overflows = __any_sync(~0u, fmaxf(sums[0], sums[1]) > kHighestSum);
+      if (__builtin_expect(!overflows & !follows, 1)) break;
+      if (!overflows || follows == kInRetry) {
+        correct(correction);
+        break;
       }
-      correct(correction);
+      auto bit = [&](int row) { return uint32_t(across_row(sums[row], jitops::Max()) > kHighestSum) << row; };
+      rows = bit(0), rows |= bit(1);
     }
     sum_ = jitops::Sum()(sum_, sums);
   }
@@ -59,6 +59,7 @@ class OnlineSoftmax {
 
  private:
   static constexpr uint32_t kBothRows = 3;
+  static constexpr int kInRetry = 2;  // a reason to follow, where any_restless_ gives 1
   // Of a thread's weights in one row of a block. It keeps each within float16's range.
   static constexpr float kHighestSum = 1 << 14;
   // A peak that rises this steeply, as under ALiBi, is expected to go on.
@@ -81,6 +82,8 @@ class OnlineSoftmax {
   template <int Keys>
   JITOPS_DEVICE void follow(sm90::Fragment<Keys>& scores, uint32_t rows, RowPair& correction) {
     const RowPair highest = highest_of(scores);
+    float unit = unit_;
+    asm volatile("" : "+f"(unit));  // or its products are hoisted into every block's path
     RowPair origin;
     restless_ &= ~rows;
     JITOPS_UNROLL
@@ -88,11 +91,11 @@ class OnlineSoftmax {
       const bool follows = rows >> row & 1;
       const float old = peaks_[row].score(), top = across_row(highest[row], jitops::Max());
       const Peak peak = peaks_[row] = Peak(follows ? fmaxf(old, top) : old);
-      const float factor = weight_beside(old, peak.score(), unit_);
+      const float factor = weight_beside(old, peak.score(), unit);
       sum_[row] *= factor, correction[row] *= factor;
-      offset_[row] = peak.offset_from_origin(unit_), origin[row] = follows ? peak.origin(unit_) : 0;
+      offset_[row] = peak.offset_from_origin(unit), origin[row] = follows ? peak.origin(unit) : 0;
       const bool is_steep = factor < kSteep && old > Peak().score();
-      restless_ |= uint32_t(is_huge(peak.offset(unit_)) | is_steep) << row;
+      restless_ |= uint32_t(is_huge(peak.offset(unit)) | is_steep) << row;
     }
     any_restless_ = __any_sync(~0u, restless_);
     if (any_restless_) {
@@ -117,7 +120,7 @@ class OnlineSoftmax {
   RowPair offset_;
   RowPair sum_;        // of this thread's weights
   uint32_t restless_;  // a bit for each row whose peak follows in the next block, whatever that holds
-  bool any_restless_;  // in the warp
+  int any_restless_;   // in the warp; a bool costs more instructions
 };
 
 }  // namespace attention

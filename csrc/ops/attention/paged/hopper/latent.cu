@@ -85,7 +85,7 @@ JITOPS_DEVICE RowPair weigh_and_sum(const Plan& plan, Shared& shared, uint32_t t
     if (key < plain.begin || key >= plain.end) score<false>(scores, plan, tile.piece, tile.scoring, 0, key);
     RowPair correction{1, 1};
     NarrowFragment<Element, T::kStep> weights;
-    auto keep = [&](auto weights_of, auto&&...) { weights = narrow<Element>(weights_of(scores)); };
+    auto keep = [&](auto weights_of, const RowPair&) { weights = narrow<Element>(weights_of(scores)); };
     softmax.weigh(scores, keep, [&](RowPair factors) {
       if (i) out.scale_rows(correction = factors);
     });

@@ -81,7 +81,7 @@ class Producer {
                     current, [&]() -> Barrier& { return shared_.keys.acquire(step_); });
       JITOPS_NO_UNROLL
       for (int group = 0; !block && group < T::kGroups; ++group)
-        gather_queries(shared_.q[group], plan_, piece.target, group * kWarpgroupRows,
+        gather_queries(shared_.of_group[group].q, plan_, piece.target, group * kWarpgroupRows,
                        [&]() -> Barrier& { return shared_.queries[group].acquire(tiles_); });
       gather_cached(shared_.v[shared_.values.stage(step_)], plan_.p, maps_, true, piece.target.key_head,
                     current, [&]() -> Barrier& { return shared_.values.acquire(step_); });
