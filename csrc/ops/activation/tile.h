@@ -18,7 +18,10 @@ struct Tile {
   template <class... Views>
   JITOPS_DEVICE explicit Tile(const Inputs& inputs, const Views&... others)
       : row(inputs.extent, blockIdx.x / inputs.tiles), share(row, blockIdx.x % inputs.tiles) {
-    jitops::await_previous_kernel(first_in(inputs.gate), first_in(inputs.up), first_in(others)...);
+    if constexpr (Share::kPiece == kWidth)
+      jitops::await_previous_kernel(first_in(inputs.gate), first_in(inputs.up), first_in(others)...);
+    else
+      jitops::await_previous_kernel();  // rows in pieces are bound by their count of instructions
     gate = read(inputs.gate), up = read(inputs.up);
   }
 
