@@ -32,7 +32,7 @@ class Division {
       if (warps < 2) warps = kFewWarps;  // too many to run at once, and the last should end soon
     }
     // No more than end in as many rounds, since each adds to the block's merge.
-    if (steps_) warps = ceil_div(steps_, parts * ceil_div(steps_, warps * parts));
+    warps = ceil_div(steps_, parts * ceil_div(steps_, warps * parts));
   }
 
   const int64_t tiles;
