@@ -25,7 +25,7 @@ Variants: TypeAlias = Mapping[str, Iterable[object] | type[int]] | Sequence[Mapp
 
 
 def _is_identifier(name: str) -> bool:
-    return isinstance(name, str) and name.isascii() and name.isidentifier() and len(name) <= 200
+    return str.isascii(name) and name.isidentifier() and len(name) <= 200
 
 
 def check_module_name(name: str) -> str:
